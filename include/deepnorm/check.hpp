@@ -1,0 +1,29 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "deepnorm/constants.hpp"
+
+namespace deepnorm {
+
+/// A constant passes within this share of the derived one.
+inline constexpr double check_tolerance = 0.01;
+
+struct ConstantFinding {
+  Side side = Side::encoder;
+  /// "alpha" or "beta".
+  std::string constant;
+  double given = 0;
+  double expected = 0;
+  /// A stable name for the likeliest mistake, such as "sign_flipped"; "other_depth"; or "unknown".
+  std::string mistake;
+  /// The mistake in words, with any other that gives the same value.
+  std::string message;
+};
+
+/// Compares the recipe's fixed α and β with those that its scheme derives for the model. Returns
+/// one finding for each that is wrong. Throws InputError if the recipe has no fixed constant.
+std::vector<ConstantFinding> check_constants(const Model& model, const Recipe& recipe);
+
+}  // namespace deepnorm

@@ -1,0 +1,75 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "deepnorm/model.hpp"
+#include "deepnorm/scheme.hpp"
+
+namespace deepnorm {
+
+/// A scheme, and the user's choices on top of it.
+struct Recipe {
+  Scheme scheme = scheme_named("deepnorm");
+  /// Use the derived 0.8138… and 0.8689… in place of the paper's 0.81 and 0.87.
+  bool exact = false;
+  /// Fixed values that replace the scheme's, at any depth.
+  PerSide<std::optional<double>> alpha{};
+  PerSide<std::optional<double>> beta{};
+  /// The same model at a depth where the learning rate is known to work. Each group's rate is then
+  /// scaled so that a step moves the output as far as it does there. Post-norm schemes only.
+  std::optional<Model> base{};
+
+  [[nodiscard]] bool has_fixed_constants() const;
+  bool operator==(const Recipe&) const = default;
+};
+
+/// All that a recipe sets in one stack.
+struct StackConstants {
+  std::int64_t layers = 0;
+  std::int64_t sublayers = 0;
+  Placement placement = Placement::post;
+  bool inner_norm = false;
+  double alpha = 1;
+  double branch_multiplier = 1;
+  /// In the top layer, and in all others unless `layer_power` is set: see gain_at.
+  PerRole<double> gain = PerRole<double>::filled(1);
+  double layer_power = 0;
+  /// C·β_d²/α_d for the encoder of an encoder-decoder; otherwise 1.
+  double coupling = 1;
+  /// The stack's share of the bound on an SGD step, K·2β²/α² times the coupling. Empty where the
+  /// paper's theorems give no such number: pre-norm, a norm inside a branch, gains by layer.
+  std::optional<double> bound;
+  double norm_epsilon = 1e-5;
+  PerOptimizer<PerGroup<double>> lr_multiplier =
+      PerOptimizer<PerGroup<double>>::filled(PerGroup<double>::filled(1));
+  PerGroup<double> adam_epsilon = PerGroup<double>::filled(1e-8);
+
+  /// The gain of the value matrices.
+  [[nodiscard]] double beta() const { return gain[Role::value]; }
+  /// The gain in `layer`, counted from 0 at the input.
+  [[nodiscard]] double gain_at(Role role, std::int64_t layer) const;
+};
+
+struct Constants {
+  PerSide<std::optional<StackConstants>> stacks;
+
+  /// Each throws std::bad_optional_access if the model lacks that stack.
+  [[nodiscard]] const StackConstants& operator[](Side side) const { return stacks[side].value(); }
+  [[nodiscard]] const StackConstants& encoder() const { return (*this)[Side::encoder]; }
+  [[nodiscard]] const StackConstants& decoder() const { return (*this)[Side::decoder]; }
+};
+
+/// Evaluates a recipe, by default DeepNorm, for a model. Throws InputError if the model is not
+/// valid, the recipe does not suit it, or a constant would not be a finite number.
+Constants derive(const Model& model, const Recipe& recipe = {});
+
+/// The same stack in the language of µP: α and every gain are 1, and the branch multiplier, the
+/// learning rates and the εs carry the scaling. The two are the same function and take the same
+/// steps if the activation is ReLU. Throws InputError if there is no such form.
+StackConstants mup_form(const Stack& stack, const StackConstants& constants);
+
+/// The standard deviation of a Xavier-initialized matrix at gain 1.
+double xavier_deviation(std::int64_t rows, std::int64_t columns);
+
+}  // namespace deepnorm

@@ -1,0 +1,101 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "deepnorm/enum_map.hpp"
+
+namespace deepnorm {
+
+inline constexpr std::int64_t max_layers = 1'000'000'000;
+inline constexpr std::int64_t max_width = 65'536;
+inline constexpr std::int64_t max_ffn = 1'048'576;
+/// The most branches in one cycle of a pattern.
+inline constexpr std::size_t max_pattern_branches = 1024;
+
+enum class Arch { encoder, decoder, encdec };
+
+/// Which of a model's two stacks.
+enum class Side { encoder, decoder };
+inline constexpr std::array both_sides{Side::encoder, Side::decoder};
+template <class Value>
+using PerSide = EnumMap<Side, Value, 2>;
+
+/// The function that a sublayer adds to the residual stream. `convolution` is Conformer's branch,
+/// which has a norm inside.
+enum class Branch { attention, cross_attention, feed_forward, convolution };
+
+/// One residual addition. Several branches run in parallel.
+using Sublayer = std::vector<Branch>;
+using Layer = std::vector<Sublayer>;
+/// The layers that a stack repeats, in order. Usually there is one.
+using Pattern = std::vector<Layer>;
+
+/// Reads a pattern such as `ffn,attn,conv,ffn`, `attn+ffn` (parallel) or `attn,ffn/attn,cross,ffn`
+/// (a cycle of two layers). Throws InputError.
+Pattern parse_pattern(std::string_view text);
+/// The inverse of parse_pattern.
+std::string pattern_text(const Pattern& pattern);
+/// The paper's layer: attention, cross-attention in an encoder-decoder's decoder, feed-forward.
+Pattern paper_pattern(Arch arch, Side side);
+
+struct Stack {
+  Pattern pattern;
+  /// The last cycle of the pattern may be cut short.
+  std::int64_t layers = 0;
+
+  /// K, the number of residual additions.
+  [[nodiscard]] std::int64_t sublayers() const;
+  [[nodiscard]] std::int64_t count(Branch branch) const;
+  bool operator==(const Stack&) const = default;
+};
+
+/// The residual structure of a Transformer: all that the constants depend on.
+struct Model {
+  PerSide<std::optional<Stack>> stacks;
+
+  /// The paper's three architectures. Each throws InputError for a depth outside 1 to max_layers.
+  static Model encoder_only(std::int64_t layers);
+  static Model decoder_only(std::int64_t layers);
+  static Model encoder_decoder(std::int64_t encoder_layers, std::int64_t decoder_layers);
+
+  [[nodiscard]] Arch arch() const;
+  /// The stacks that the model has, the encoder first.
+  [[nodiscard]] std::vector<Side> sides() const;
+  /// Throws std::bad_optional_access if the model lacks that stack.
+  [[nodiscard]] const Stack& stack(Side side) const { return stacks[side].value(); }
+  /// The layers of the deeper stack.
+  [[nodiscard]] std::int64_t depth() const;
+  /// The sublayers of both stacks together.
+  [[nodiscard]] std::int64_t sublayers() const;
+  [[nodiscard]] bool has_paper_patterns() const;
+  /// This model with `layers` in its deeper stack. The other keeps the ratio, rounded to whole
+  /// cycles of its pattern and at least one.
+  [[nodiscard]] Model at_depth(std::int64_t layers) const;
+  /// Throws InputError if there is no stack, a depth is out of range, a pattern is empty, or
+  /// cross-attention is misplaced or missing.
+  void validate() const;
+  bool operator==(const Model&) const = default;
+};
+
+enum class Activation { relu, gelu, swiglu };
+enum class Norm { layernorm, rmsnorm };
+
+/// The sizes inside a layer. The defaults are those of the paper's Figure 5.
+struct Shape {
+  std::int64_t width = 64;
+  std::int64_t ffn = 128;
+  std::int64_t heads = 2;
+  Activation activation = Activation::relu;
+  Norm norm = Norm::layernorm;
+
+  /// Throws InputError if a size is out of range, or the heads do not divide the width.
+  void validate() const;
+  bool operator==(const Shape&) const = default;
+};
+
+}  // namespace deepnorm

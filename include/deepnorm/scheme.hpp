@@ -1,0 +1,83 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "deepnorm/enum_map.hpp"
+
+namespace deepnorm {
+
+enum class Optimizer { sgd, adam, lamb };
+template <class Value>
+using PerOptimizer = EnumMap<Optimizer, Value, 3>;
+
+/// Which tensors a step moves: the weight matrices; their biases too; norm gains and shifts too.
+enum class Trained { matrices, linear, all };
+template <class Value>
+using PerTrained = EnumMap<Trained, Value, 3>;
+
+/// A weight matrix's job. SwiGLU's gate is `up`. Cross-attention shares `query` and `key`.
+enum class Role { query, key, value, output, up, down, cross_value, cross_output };
+template <class Value>
+using PerRole = EnumMap<Role, Value, 8>;
+
+/// Tensors that share a learning rate.
+enum class Group {
+  matrices,    ///< value, output, up, gate and down weights
+  query_key,   ///< query and key weights and biases
+  last_bias,   ///< output and down biases, and the linear layers of a convolution branch
+  norm,        ///< gains and shifts
+  inner_bias,  ///< value, up and gate biases. They follow `matrices`, except in µP form under LAMB
+};
+template <class Value>
+using PerGroup = EnumMap<Group, Value, 5>;
+
+/// Where the norm sits: `LN(α·x + f(x))`, or `α·x + f(LN(x))` with one more LN after the stack.
+enum class Placement { post, pre };
+
+/// A number as a function of depth: coefficient · K^power, times the rarer factors below.
+struct Rule {
+  double coefficient = 1;
+  double power = 0;
+  /// Of ln K.
+  double log_power = 0;
+  /// Of the coupling, C·β_d²/α_d: how strongly an encoder reaches the output through the decoder's
+  /// C cross-attentions. The factor is 1 in any other stack.
+  double coupling_power = 0;
+  /// Of ln(K_d)/3, for an encoder under a decoder of K_d sublayers. The factor is 1 elsewhere.
+  double decoder_log_power = 0;
+
+  bool operator==(const Rule&) const = default;
+};
+
+/// A way to scale a residual stack with its depth. The default is plain Post-LN.
+struct Scheme {
+  std::string name;
+  Placement placement = Placement::post;
+  /// Multiplies the residual stream.
+  Rule alpha{};
+  /// Multiplies each branch's output.
+  Rule branch{};
+  /// Multiplies the Xavier standard deviation.
+  PerRole<Rule> gain{};
+  /// Every gain of layer l of L is also multiplied by (L − l + 1) to this power.
+  double layer_power = 0;
+  /// Self-attention and feed-forward branches have a norm before their last matrix.
+  bool inner_norm = false;
+  /// In the paper's own encoder-decoder, round the encoder's coefficients as the paper does.
+  bool paper_rounding = false;
+  /// Multiply the learning rate, and Adam's ε, inside the layers.
+  PerOptimizer<PerGroup<Rule>> learning_rate{};
+  Rule adam_epsilon{};
+
+  bool operator==(const Scheme&) const = default;
+};
+
+const std::vector<Scheme>& built_in_schemes();
+/// Finds a built-in scheme, whatever the letter case and hyphens. Null if there is none.
+const Scheme* find_scheme(std::string_view name);
+/// As find_scheme, but throws an InputError that lists the choices.
+const Scheme& scheme_named(std::string_view name);
+
+}  // namespace deepnorm

@@ -1,0 +1,8 @@
+#pragma once
+
+namespace deepnorm {
+
+/// The build reads the project's version from this line.
+inline constexpr const char* version = "0.1.0";
+
+}  // namespace deepnorm

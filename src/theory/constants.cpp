@@ -1,0 +1,212 @@
+#include "deepnorm/constants.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "deepnorm/error.hpp"
+#include "theory/names.hpp"
+#include "theory/reach.hpp"
+
+namespace deepnorm {
+namespace {
+
+/// The variables of a Rule.
+struct Depth {
+  double sublayers = 1;
+  double coupling = 1;
+  double decoder_log = 1;
+};
+
+double evaluate(const Rule& rule, const Depth& depth) {
+  return rule.coefficient * std::pow(depth.sublayers, rule.power) *
+         std::pow(std::log(depth.sublayers), rule.log_power) *
+         std::pow(depth.coupling, rule.coupling_power) *
+         std::pow(depth.decoder_log, rule.decoder_log_power);
+}
+
+bool takes_beta(Role role) { return role != Role::query && role != Role::key; }
+
+/// The derivation gives the encoder α = 27^(−1/16)·(N⁴M)^(1/16) and β = 1/(√2·α). The paper rounds
+/// both coefficients, and published models follow it.
+void round_as_paper(StackConstants& encoder) {
+  const double alpha_coefficient = std::pow(27.0, -1.0 / 16);
+  const double beta_coefficient = std::sqrt(0.5) / alpha_coefficient;
+  encoder.alpha *= 0.81 / alpha_coefficient;
+  for (const Role role : every<Role>()) {
+    if (takes_beta(role)) encoder.gain[role] *= 0.87 / beta_coefficient;
+  }
+}
+
+/// Theorem 4.3's factor on the encoder.
+double coupling_through(const Stack& decoder, const StackConstants& constants) {
+  return static_cast<double>(decoder.count(Branch::cross_attention)) * constants.branch_multiplier *
+         constants.gain[Role::cross_value] * constants.gain[Role::cross_output] / constants.alpha;
+}
+
+StackConstants evaluate_scheme(const Scheme& scheme, const Stack& stack, const Depth& depth) {
+  StackConstants constants;
+  constants.layers = stack.layers;
+  constants.sublayers = stack.sublayers();
+  constants.placement = scheme.placement;
+  constants.inner_norm = scheme.inner_norm;
+  constants.layer_power = scheme.layer_power;
+  constants.alpha = evaluate(scheme.alpha, depth);
+  constants.branch_multiplier = evaluate(scheme.branch, depth);
+  for (const Role role : every<Role>()) constants.gain[role] = evaluate(scheme.gain[role], depth);
+  for (const Group group : every<Group>()) {
+    constants.adam_epsilon[group] *= evaluate(scheme.adam_epsilon, depth);
+    for (const Optimizer optimizer : every<Optimizer>()) {
+      constants.lr_multiplier[optimizer][group] =
+          evaluate(scheme.learning_rate[optimizer][group], depth);
+    }
+  }
+  return constants;
+}
+
+/// The decoder comes first: the encoder's constants depend on it.
+Constants evaluate_scheme(const Model& model, const Recipe& recipe) {
+  Constants constants;
+  for (const Side side : {Side::decoder, Side::encoder}) {
+    if (!model.stacks[side]) continue;
+    const bool under_decoder = side == Side::encoder && model.arch() == Arch::encdec;
+    Depth depth{.sublayers = static_cast<double>(model.stack(side).sublayers())};
+    if (under_decoder) {
+      depth.coupling = coupling_through(model.stack(Side::decoder), constants.decoder());
+      depth.decoder_log = std::log(static_cast<double>(constants.decoder().sublayers)) / 3;
+    }
+    constants.stacks[side] = evaluate_scheme(recipe.scheme, model.stack(side), depth);
+    if (under_decoder && recipe.scheme.paper_rounding && !recipe.exact &&
+        model.has_paper_patterns()) {
+      round_as_paper(*constants.stacks[side]);
+    }
+  }
+  return constants;
+}
+
+void apply_fixed_constants(const Recipe& recipe, Constants& constants) {
+  for (const Side side : both_sides) {
+    if (!recipe.alpha[side] && !recipe.beta[side]) continue;
+    if (!constants.stacks[side]) {
+      throw InputError(
+          fmt::format("constants are given for the {}, which this model lacks.", name_of(side)));
+    }
+    StackConstants& own = *constants.stacks[side];
+    own.alpha = recipe.alpha[side].value_or(own.alpha);
+    for (const Role role : every<Role>()) {
+      if (takes_beta(role)) own.gain[role] = recipe.beta[side].value_or(own.gain[role]);
+    }
+  }
+}
+
+/// Theorem 4.2 under SGD: the sum of (v² + w²)/α² over the sublayers, for a branch's gains v and w.
+std::optional<double> sgd_bound(const Stack& stack, const StackConstants& constants) {
+  if (constants.placement == Placement::pre || constants.inner_norm || constants.layer_power != 0 ||
+      stack.count(Branch::convolution) > 0) {
+    return std::nullopt;
+  }
+  double branches = 0;
+  double squares = 0;
+  const auto add = [&](Branch branch, Role first, Role last) {
+    const auto count = static_cast<double>(stack.count(branch));
+    branches += count;
+    squares += count * (std::pow(constants.gain[first], 2) + std::pow(constants.gain[last], 2));
+  };
+  add(Branch::attention, Role::value, Role::output);
+  add(Branch::cross_attention, Role::cross_value, Role::cross_output);
+  add(Branch::feed_forward, Role::up, Role::down);
+  return static_cast<double>(constants.sublayers) * constants.coupling * (squares / branches) *
+         std::pow(constants.branch_multiplier / constants.alpha, 2);
+}
+
+double reach_of(const StackConstants& constants, Group group, Optimizer optimizer) {
+  const Reach powers = reach(group, optimizer);
+  return static_cast<double>(constants.sublayers) * constants.coupling *
+         std::pow(constants.beta(), powers.beta) *
+         std::pow(constants.alpha / constants.branch_multiplier, powers.alpha);
+}
+
+void hold_reach_at_base(const Model& model, Recipe recipe, Constants& constants) {
+  if (recipe.scheme.placement != Placement::post || recipe.scheme.inner_norm) {
+    throw InputError(fmt::format(
+        "--base-layers needs a post-norm scheme without inner norms, and {} is not one. Leave the "
+        "flag out, or use --scheme deepnorm.",
+        recipe.scheme.name));
+  }
+  if (recipe.has_fixed_constants()) {
+    throw InputError(
+        "--base-layers needs a rule of depth, and a fixed alpha or beta is none. Use a scheme "
+        "file.");
+  }
+  const Model base_model = recipe.base.value();
+  if (base_model.arch() != model.arch()) {
+    throw InputError("the base model must have the same stacks as the model.");
+  }
+  recipe.base.reset();
+  const Constants base = derive(base_model, recipe);
+  for (const Side side : model.sides()) {
+    StackConstants& own = *constants.stacks[side];
+    for (const Optimizer optimizer : every<Optimizer>()) {
+      for (const Group group : every<Group>()) {
+        own.lr_multiplier[optimizer][group] = base[side].lr_multiplier[optimizer][group] *
+                                              reach_of(base[side], group, optimizer) /
+                                              reach_of(own, group, optimizer);
+      }
+    }
+  }
+}
+
+void require_finite(const StackConstants& constants, const Recipe& recipe, Side side) {
+  const auto require = [&](double value, const std::string& what, bool may_be_zero) {
+    if (std::isfinite(value) && (value > 0 || (may_be_zero && value == 0))) return;
+    throw InputError(fmt::format(
+        "{} makes the {}'s {} {} at K = {}. It must be positive and finite: change the constants "
+        "or the depth.",
+        recipe.scheme.name, name_of(side), what, value, constants.sublayers));
+  };
+  require(constants.alpha, "alpha", false);
+  require(constants.branch_multiplier, "branch multiplier", false);
+  for (const Role role : every<Role>())
+    require(constants.gain[role], name_of(role) + " gain", true);
+  for (const Group group : every<Group>()) {
+    require(constants.adam_epsilon[group], "Adam epsilon", false);
+    for (const auto& multipliers : constants.lr_multiplier.values) {
+      require(multipliers[group], "learning-rate multiplier", true);
+    }
+  }
+}
+
+}  // namespace
+
+bool Recipe::has_fixed_constants() const {
+  return std::any_of(both_sides.begin(), both_sides.end(),
+                     [this](Side side) { return alpha[side] || beta[side]; });
+}
+
+double StackConstants::gain_at(Role role, std::int64_t layer) const {
+  if (layer_power == 0) return gain[role];
+  return gain[role] * std::pow(static_cast<double>(layers - layer), layer_power);
+}
+
+Constants derive(const Model& model, const Recipe& recipe) {
+  model.validate();
+  Constants constants = evaluate_scheme(model, recipe);
+  apply_fixed_constants(recipe, constants);
+  if (model.arch() == Arch::encdec) {
+    constants.stacks[Side::encoder]->coupling =
+        coupling_through(model.stack(Side::decoder), constants.decoder());
+  }
+  if (recipe.base) hold_reach_at_base(model, recipe, constants);
+  for (const Side side : model.sides()) {
+    require_finite(constants[side], recipe, side);
+    constants.stacks[side]->bound = sgd_bound(model.stack(side), constants[side]);
+  }
+  return constants;
+}
+
+double xavier_deviation(std::int64_t rows, std::int64_t columns) {
+  return std::sqrt(2 / static_cast<double>(rows + columns));
+}
+
+}  // namespace deepnorm

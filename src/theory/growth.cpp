@@ -1,0 +1,89 @@
+#include "deepnorm/growth.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "theory/names.hpp"
+#include "theory/reach.hpp"
+
+namespace deepnorm {
+namespace {
+
+bool is_power_law(const Rule& rule) { return rule.log_power == 0 && rule.decoder_log_power == 0; }
+
+/// Why the table of reach does not apply; empty if it does.
+std::string uncovered_reason(const Model& model, const Recipe& recipe, Optimizer optimizer) {
+  const Scheme& scheme = recipe.scheme;
+  if (recipe.has_fixed_constants()) return "fixed constants are no rule of depth";
+  if (scheme.placement != Placement::post) return "the theory covers post-norm stacks only";
+  const Rule& beta = scheme.gain[Role::value];
+  bool plain = !scheme.inner_norm && scheme.layer_power == 0 && is_power_law(scheme.alpha) &&
+               is_power_law(scheme.branch) && beta.coefficient > 0;
+  for (const Role role : every<Role>()) {
+    const double power = role == Role::query || role == Role::key ? 0 : beta.power;
+    plain = plain && is_power_law(scheme.gain[role]) && scheme.gain[role].power == power;
+  }
+  for (const Rule& rate : scheme.learning_rate[optimizer].values) {
+    plain = plain && is_power_law(rate) && rate.coefficient > 0;
+  }
+  if (!plain) return "the theory needs powers of K, with one beta for all layers and branches";
+  // The reach is a sum of independent terms only while the K branches, each of size β²/α, leave
+  // the residual stream recognizable.
+  const double branch_size = 2 * beta.power + scheme.branch.power - scheme.alpha.power;
+  if (1 + 2 * branch_size > 0) {
+    return "its branches swamp the residual stream, and the theory needs them small";
+  }
+  const bool convolves_late = model.stack(model.sides().back()).count(Branch::convolution) > 0;
+  if (model.arch() == Arch::encdec && !convolves_late && !recipe.base &&
+      model.stack(Side::encoder).count(Branch::convolution) > 0) {
+    return "the theory gives only a worst case for a convolution in the encoder";
+  }
+  return {};
+}
+
+}  // namespace
+
+Growth predict_growth(const Model& model, const Recipe& recipe, Optimizer optimizer) {
+  model.validate();
+  if (std::string reason = uncovered_reason(model, recipe, optimizer); !reason.empty()) {
+    return {.slope = std::nullopt, .reason = std::move(reason)};
+  }
+  const Scheme& scheme = recipe.scheme;
+  const auto power_of = [&](const Reach& powers) {
+    return 1 + powers.beta * scheme.gain[Role::value].power +
+           powers.alpha * (scheme.alpha.power - scheme.branch.power);
+  };
+  const auto slope_of = [&](Group group, const Reach& powers) {
+    const double rate = recipe.base ? -power_of(reach(group, optimizer))
+                                    : scheme.learning_rate[optimizer][group].power;
+    return power_of(powers) + rate + 0.0;  // Adding 0 turns −0 into 0.
+  };
+  const auto slope = [&](Group group) { return slope_of(group, reach(group, optimizer)); };
+
+  // An encoder's reach through the decoder is a worst case, so the last stack sets the slope.
+  const Stack& last = model.stack(model.sides().back());
+  double matrices = slope(Group::matrices);
+  if (last.count(Branch::attention) + last.count(Branch::cross_attention) > 0) {
+    matrices = std::max(matrices, slope(Group::query_key));
+  }
+  if (last.count(Branch::convolution) > 0) {
+    matrices = std::max(matrices, slope_of(Group::last_bias, reach_past_inner_norm(optimizer)));
+  }
+  // A bias starts at 0, so under LAMB it takes Adam's step.
+  const Optimizer on_biases = optimizer == Optimizer::lamb ? Optimizer::adam : optimizer;
+  const double linear =
+      std::max({matrices, slope(Group::last_bias),
+                slope_of(Group::inner_bias, reach(Group::inner_bias, on_biases))});
+  return {.slope = PerTrained<double>{{matrices, linear, std::max(linear, slope(Group::norm))}},
+          .reason = {}};
+}
+
+std::optional<double> restoring_alpha(const Stack& stack, const StackConstants& constants) {
+  if (constants.placement != Placement::post || stack.count(Branch::convolution) == 0) {
+    return std::nullopt;
+  }
+  return constants.branch_multiplier *
+         std::sqrt(static_cast<double>(constants.sublayers) * constants.coupling);
+}
+
+}  // namespace deepnorm

@@ -1,0 +1,79 @@
+#include "deepnorm/scheme.hpp"
+
+#include <fmt/format.h>
+
+#include <cmath>
+
+#include "deepnorm/error.hpp"
+#include "theory/text.hpp"
+
+namespace deepnorm {
+namespace {
+
+/// `beta` on every matrix but query and key.
+PerRole<Rule> branch_gains(const Rule& beta) {
+  auto gain = PerRole<Rule>::filled(beta);
+  gain[Role::query] = gain[Role::key] = Rule{};
+  return gain;
+}
+
+PerRole<Rule> gains_on(std::initializer_list<Role> roles, const Rule& rule) {
+  PerRole<Rule> gain;
+  for (const Role role : roles) gain[role] = rule;
+  return gain;
+}
+
+/// Pre-LN with branches multiplied by K^(−a), and the rates that keep their updates in proportion.
+Scheme depth_scaled(const char* name, double a) {
+  Scheme scheme{.name = name, .placement = Placement::pre, .branch = {.power = -a}};
+  scheme.learning_rate[Optimizer::sgd] = PerGroup<Rule>::filled({.power = 2 * a - 1});
+  scheme.learning_rate[Optimizer::adam] = PerGroup<Rule>::filled({.power = a - 1});
+  scheme.adam_epsilon = {.power = -a};
+  return scheme;
+}
+
+}  // namespace
+
+const std::vector<Scheme>& built_in_schemes() {
+  static const std::vector<Scheme> schemes{
+      // The bound, K·coupling·2β²/α², set to 1 and split evenly: α² = 1/(2β²).
+      {.name = "deepnorm",
+       .alpha = {.power = 0.25, .coupling_power = 0.25},
+       .gain =
+           branch_gains({.coefficient = std::sqrt(0.5), .power = -0.25, .coupling_power = -0.25}),
+       .paper_rounding = true},
+      {.name = "postln"},
+      {.name = "preln", .placement = Placement::pre},
+      {.name = "deepnorm-adam", .alpha = {.power = 0.5}, .gain = branch_gains({.power = -0.5})},
+      {.name = "deepnorm-lamb", .gain = branch_gains({.power = -0.5})},
+      {.name = "postln-init", .layer_power = -1},
+      {.name = "subln",
+       .placement = Placement::pre,
+       .gain = gains_on({Role::value, Role::output, Role::up, Role::down},
+                        {.log_power = 0.5, .decoder_log_power = 0.5}),
+       .inner_norm = true},
+      {.name = "gpt2",
+       .placement = Placement::pre,
+       .gain = gains_on({Role::output, Role::down, Role::cross_output}, {.power = -0.5})},
+      depth_scaled("depth-mup", 0.5),
+      depth_scaled("completep", 1),
+  };
+  return schemes;
+}
+
+const Scheme* find_scheme(std::string_view name) {
+  for (const Scheme& scheme : built_in_schemes()) {
+    if (fold_name(scheme.name) == fold_name(name)) return &scheme;
+  }
+  return nullptr;
+}
+
+const Scheme& scheme_named(std::string_view name) {
+  if (const Scheme* scheme = find_scheme(name)) return *scheme;
+  std::vector<std::string> names;
+  for (const Scheme& scheme : built_in_schemes()) names.push_back(scheme.name);
+  throw InputError(fmt::format("the scheme {} is unknown. Choose from: {}; or give a .json file.",
+                               in_quotes(name), join(names, ", ")));
+}
+
+}  // namespace deepnorm

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace deepnorm {
+
+/// Splits at every `separator` and trims the spaces around each piece. Empty pieces are kept.
+std::vector<std::string_view> split(std::string_view text, char separator);
+std::string join(const std::vector<std::string>& pieces, std::string_view separator);
+/// Lower case without `-`, `_` and spaces, so that `Pre-LN` equals `preln`.
+std::string fold_name(std::string_view name);
+/// Text that is safe on a terminal: control characters and invalid UTF-8 become `\xNN`.
+std::string printable(std::string_view text);
+/// A user's value for a message: printable, in quotes, and cut short if it is long.
+std::string in_quotes(std::string_view text);
+/// "1 layer", "2 layers".
+std::string counted(long long count, std::string_view noun);
+
+}  // namespace deepnorm
