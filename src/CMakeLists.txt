@@ -1,0 +1,14 @@
+find_package(fmt REQUIRED)
+find_package(nlohmann_json 3.10 REQUIRED)
+find_package(CLI11 REQUIRED)
+
+deepnorm_library(theory FOLDERS theory PRIVATE fmt::fmt)
+deepnorm_library(formats FOLDERS formats PUBLIC deepnorm::theory
+                 PRIVATE fmt::fmt $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
+deepnorm_library(audit FOLDERS audit PUBLIC deepnorm::formats PRIVATE fmt::fmt)
+
+deepnorm_library(cli FOLDERS cli PUBLIC deepnorm::audit fmt::fmt PRIVATE CLI11::CLI11)
+deepnorm_library(calc FOLDERS cli/calc PUBLIC deepnorm::cli)
+add_executable(deepnorm-calc cli/calc/main.cpp)
+target_link_libraries(deepnorm-calc PRIVATE deepnorm::calc)
+deepnorm_configure(deepnorm-calc)

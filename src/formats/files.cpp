@@ -1,0 +1,124 @@
+#include "formats/files.hpp"
+
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <cstdio>
+#include <cstring>
+#include <filesystem>
+#include <memory>
+
+#include "deepnorm/error.hpp"
+#include "formats/encoding.hpp"
+#include "formats/numbers.hpp"
+#include "theory/text.hpp"
+
+namespace deepnorm {
+namespace {
+
+namespace fs = std::filesystem;
+
+struct CloseFile {
+  void operator()(std::FILE* file) const { std::fclose(file); }
+};
+using File = std::unique_ptr<std::FILE, CloseFile>;
+
+[[noreturn]] void refuse_file(std::string_view verb, const std::string& path, int cause) {
+  throw InputError(fmt::format("cannot {} {}: {}.", verb, in_quotes(path), std::strerror(cause)));
+}
+
+/// A device or a pipe, such as /dev/stdout, which must be written in place.
+bool is_stream(const std::string& path) {
+  std::error_code ignored;
+  return fs::is_other(path, ignored);
+}
+
+/// Follows links, so that writing replaces the file and not the link.
+fs::path final_target(const std::string& path) {
+  std::error_code error;
+  const fs::path target = fs::weakly_canonical(path, error);
+  return error ? fs::path(path) : target;
+}
+
+/// Returns 0 or the errno.
+int write_bytes(const std::string& path, const char* mode, std::string_view contents) {
+  const File file(std::fopen(path.c_str(), mode));
+  const bool written =
+      file && std::fwrite(contents.data(), 1, contents.size(), file.get()) == contents.size() &&
+      std::fflush(file.get()) == 0 && (fsync(fileno(file.get())) == 0 || is_stream(path));
+  return written ? 0 : errno;
+}
+
+}  // namespace
+
+std::string decode_text(std::string bytes, const std::string& source) {
+  std::string text = to_utf8(std::move(bytes));
+  if (text.find_first_not_of(" \t\r\n") == std::string::npos) {
+    throw InputError(source + " is empty.");
+  }
+  if (text.starts_with("version https://git-lfs")) {
+    throw InputError(source + " is a Git LFS pointer, not the file. Run: git lfs pull");
+  }
+  if (text.find('\0') != std::string::npos) throw InputError(source + " is binary, not text.");
+  return text;
+}
+
+std::string read_text_file(const std::string& path, std::size_t max_bytes) {
+  const File file(std::fopen(path.c_str(), "rb"));
+  if (!file) refuse_file("read", path, errno);
+  std::error_code unknown;
+  const std::uintmax_t size = fs::file_size(path, unknown);
+  bool too_large = !unknown && size > max_bytes;
+  std::string bytes;
+  std::array<char, 65536> chunk{};
+  while (!too_large) {
+    const std::size_t count = std::fread(chunk.data(), 1, chunk.size(), file.get());
+    if (count == 0) break;
+    bytes.append(chunk.data(), count);
+    too_large = bytes.size() > max_bytes;
+  }
+  if (too_large) {
+    throw InputError(fmt::format("{} is over the limit of {} for this kind of file.",
+                                 in_quotes(path), bytes_text(static_cast<double>(max_bytes))));
+  }
+  if (std::ferror(file.get()) != 0) refuse_file("read", path, errno);
+  return decode_text(std::move(bytes), in_quotes(path));
+}
+
+Json read_json_file(const std::string& path, std::size_t max_bytes) {
+  return parse_json(read_text_file(path, max_bytes), in_quotes(path));
+}
+
+void require_writable(const std::string& path) {
+  if (path.empty()) refuse_file("write", path, ENOENT);
+  if (is_stream(path)) return;
+  std::error_code ignored;
+  const fs::path target = final_target(path);
+  if (fs::is_directory(target, ignored)) refuse_file("write", path, EISDIR);
+  const fs::path folder = fs::absolute(target, ignored).parent_path() / ".";
+  if (access(folder.c_str(), W_OK) != 0) refuse_file("write", path, errno);
+  if (access(target.c_str(), W_OK) != 0 && errno != ENOENT) refuse_file("write", path, errno);
+}
+
+void write_file(const std::string& path, std::string_view contents) {
+  require_writable(path);
+  if (is_stream(path)) {
+    if (const int cause = write_bytes(path, "wb", contents)) refuse_file("write", path, cause);
+    return;
+  }
+  const fs::path target = final_target(path);
+  const fs::path draft = target.parent_path() / fmt::format(".deepnorm-{}.part", getpid());
+  std::error_code absent;
+  fs::remove(draft, absent);
+  int cause = write_bytes(draft, "wbx", contents);
+  const fs::perms permissions = fs::status(target, absent).permissions();
+  if (!absent) fs::permissions(draft, permissions, absent);
+  if (cause == 0 && std::rename(draft.c_str(), target.c_str()) != 0) cause = errno;
+  if (cause == 0) return;
+  fs::remove(draft, absent);
+  refuse_file("write", path, cause);
+}
+
+}  // namespace deepnorm

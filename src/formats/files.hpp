@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <string_view>
+
+#include "formats/json.hpp"
+
+namespace deepnorm {
+
+/// Reads a text file as UTF-8, however it was saved: with a byte-order mark, as UTF-16 or UTF-32,
+/// or as Latin-1. Throws InputError if it cannot be read, is empty, has over `max_bytes`, is
+/// binary, or is a Git LFS pointer.
+std::string read_text_file(const std::string& path, std::size_t max_bytes);
+/// read_text_file's decoding alone. `source` begins each error message.
+std::string decode_text(std::string bytes, const std::string& source);
+Json read_json_file(const std::string& path, std::size_t max_bytes);
+
+/// Throws InputError if `path` could not be written, so that a long run is not started in vain.
+void require_writable(const std::string& path);
+/// Writes the file whole or not at all: on failure, an older file of that name stays as it was.
+void write_file(const std::string& path, std::string_view contents);
+
+}  // namespace deepnorm

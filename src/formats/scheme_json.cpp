@@ -1,0 +1,158 @@
+#include "formats/scheme_json.hpp"
+
+#include <array>
+#include <filesystem>
+
+#include "formats/files.hpp"
+#include "theory/text.hpp"
+
+namespace deepnorm {
+namespace {
+
+constexpr std::array<std::pair<const char*, double Rule::*>, 5> rule_keys{{
+    {"coefficient", &Rule::coefficient},
+    {"power", &Rule::power},
+    {"log_power", &Rule::log_power},
+    {"coupling_power", &Rule::coupling_power},
+    {"decoder_log_power", &Rule::decoder_log_power},
+}};
+
+template <class Enum>
+std::vector<std::string> keys_of(std::vector<std::string> more = {}) {
+  for (const Enum value : every<Enum>()) more.push_back(name_of(value));
+  return more;
+}
+
+/// A bare number is a constant.
+Rule read_rule(const JsonField& field) {
+  Rule rule;
+  if (field.is_object()) {
+    std::vector<std::string> keys;
+    for (const auto& [key, member] : rule_keys) {
+      keys.emplace_back(key);
+      if (const auto value = field.optional(key)) rule.*member = value->number();
+    }
+    field.allow_only(keys);
+  } else {
+    rule.coefficient = field.number();
+  }
+  if (rule.coefficient < 0) {
+    (field.is_object() ? field["coefficient"] : field).refuse("0 or more");
+  }
+  return rule;
+}
+
+Rule rule_or(const JsonField& parent, std::string_view key, const Rule& fallback) {
+  const std::optional<JsonField> field = parent.optional(key);
+  return field ? read_rule(*field) : fallback;
+}
+
+PerRole<Rule> read_gains(const JsonField& field, const Rule& beta) {
+  field.allow_only(keys_of<Role>());
+  PerRole<Rule> gain;
+  const auto read = [&](Role role, const Rule& fallback) {
+    gain[role] = rule_or(field, name_of(role), fallback);
+  };
+  for (const Role role : {Role::query, Role::key}) read(role, Rule{});
+  for (const Role role : {Role::value, Role::output, Role::up}) read(role, beta);
+  read(Role::down, gain[Role::up]);
+  read(Role::cross_value, gain[Role::value]);
+  read(Role::cross_output, gain[Role::output]);
+  return gain;
+}
+
+PerGroup<Rule> read_rates(const JsonField& field) {
+  field.allow_only(keys_of<Group>({"all"}));
+  const Rule all = rule_or(field, "all", Rule{});
+  PerGroup<Rule> rates;
+  for (const Group group : every<Group>()) {
+    rates[group] =
+        rule_or(field, name_of(group), group == Group::inner_bias ? rates[Group::matrices] : all);
+  }
+  return rates;
+}
+
+Json rule_json(const Rule& rule) {
+  Json json = Json::object();
+  for (const auto& [key, member] : rule_keys) {
+    if (rule.*member != Rule{}.*member) json[key] = rule.*member;
+  }
+  return json == Json::object() ? Json(1) : json;
+}
+
+template <class Enum, std::size_t Size>
+Json rules_json(const EnumMap<Enum, Rule, Size>& rules) {
+  Json json = Json::object();
+  for (const Enum key : every<Enum>()) json[name_of(key)] = rule_json(rules[key]);
+  return json;
+}
+
+}  // namespace
+
+Json scheme_json(const Scheme& scheme) {
+  const Scheme plain;
+  Json json = Json::object(
+      {{"schema", json_schema}, {"name", scheme.name}, {"norm", name_of(scheme.placement)}});
+  if (scheme.alpha != plain.alpha) json["alpha"] = rule_json(scheme.alpha);
+  if (scheme.branch != plain.branch) json["branch"] = rule_json(scheme.branch);
+  if (scheme.gain != plain.gain) json["gain"] = rules_json(scheme.gain);
+  if (scheme.layer_power != 0) json["layer_power"] = scheme.layer_power;
+  if (scheme.inner_norm) json["inner_norm"] = true;
+  if (scheme.paper_rounding) json["paper_rounding"] = true;
+  if (scheme.learning_rate != plain.learning_rate) {
+    Json& rates = json["lr"] = Json::object();
+    for (const Optimizer optimizer : every<Optimizer>()) {
+      rates[name_of(optimizer)] = rules_json(scheme.learning_rate[optimizer]);
+    }
+  }
+  if (scheme.adam_epsilon != plain.adam_epsilon) {
+    json["adam_epsilon"] = rule_json(scheme.adam_epsilon);
+  }
+  return json;
+}
+
+Scheme read_scheme(const JsonField& document, const std::string& default_name) {
+  if (const auto schema = document.optional("schema"); schema && schema->number() != json_schema) {
+    schema->refuse("1. A later format needs a later deepnorm");
+  }
+  document.allow_only({"schema", "$schema", "name", "description", "norm", "alpha", "beta",
+                       "branch", "gain", "layer_power", "inner_norm", "paper_rounding", "lr",
+                       "adam_epsilon"});
+  Scheme scheme{.name = default_name, .placement = document["norm"].choice<Placement>()};
+  if (const auto name = document.optional("name")) {
+    constexpr std::size_t longest_name = 200;
+    if (name->text().empty() || name->text().size() > longest_name) name->refuse("1 to 200 bytes");
+    scheme.name = name->text();
+  }
+  scheme.name = printable(scheme.name);
+  scheme.alpha = rule_or(document, "alpha", {});
+  scheme.branch = rule_or(document, "branch", {});
+  scheme.adam_epsilon = rule_or(document, "adam_epsilon", {});
+  const Json no_gains = Json::object();
+  scheme.gain = read_gains(document.optional("gain").value_or(JsonField(no_gains, "")),
+                           rule_or(document, "beta", {}));
+  if (const auto field = document.optional("layer_power")) scheme.layer_power = field->number();
+  if (const auto field = document.optional("inner_norm")) scheme.inner_norm = field->boolean();
+  if (const auto field = document.optional("paper_rounding")) {
+    scheme.paper_rounding = field->boolean();
+  }
+  if (const auto rates = document.optional("lr")) {
+    rates->allow_only(keys_of<Optimizer>());
+    for (const auto& [optimizer, groups] : rates->members()) {
+      scheme.learning_rate[parse_name<Optimizer>(optimizer, "lr")] = read_rates(groups);
+    }
+  }
+  return scheme;
+}
+
+Scheme load_scheme(const std::string& name_or_path) {
+  std::error_code ignored;
+  const bool is_path = name_or_path.find_first_of("./") != std::string::npos ||
+                       std::filesystem::is_regular_file(name_or_path, ignored);
+  if (find_scheme(name_or_path) != nullptr || !is_path) return scheme_named(name_or_path);
+  const Json document = read_json_file(name_or_path, max_scheme_file_bytes);
+  return read_scheme(JsonField(document, in_quotes(name_or_path)),
+                     std::filesystem::path(name_or_path).stem());
+}
+
+}  // namespace deepnorm

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <cstddef>
+#include <string>
+
+#include "deepnorm/scheme.hpp"
+#include "formats/json_field.hpp"
+
+namespace deepnorm {
+
+inline constexpr std::size_t max_scheme_file_bytes = 1'000'000;
+
+/// A scheme in the form of a scheme file, without the parts that are at their defaults.
+Json scheme_json(const Scheme& scheme);
+/// `default_name` serves if the document has no "name".
+Scheme read_scheme(const JsonField& document, const std::string& default_name);
+/// A built-in scheme by name, or else a scheme file by path.
+Scheme load_scheme(const std::string& name_or_path);
+
+}  // namespace deepnorm

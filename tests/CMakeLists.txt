@@ -1,0 +1,36 @@
+find_package(Catch2 REQUIRED)
+find_package(fmt REQUIRED)
+
+file(GLOB support CONFIGURE_DEPENDS support/*.cpp)
+add_library(test_support STATIC ${support})
+deepnorm_configure(test_support)
+target_include_directories(test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(test_support PUBLIC deepnorm::formats fmt::fmt Catch2::Catch2)
+target_compile_definitions(test_support PRIVATE
+    DEEPNORM_ROOT="${PROJECT_SOURCE_DIR}" DEEPNORM_BIN="$<TARGET_FILE_DIR:deepnorm-calc>"
+    DEEPNORM_EMULATOR="${CMAKE_CROSSCOMPILING_EMULATOR}")
+target_compile_options(test_support PUBLIC -O0)
+set_source_files_properties(support/main.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+
+# One program for each folder. The label `quick` marks what also runs under the sanitizers: all but
+# the cases tagged [slow], which are a second ctest test where SLOW is given.
+function(deepnorm_tests folder)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "SLOW" "" "LINK")
+  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  add_executable(test_${folder} ${sources})
+  deepnorm_configure(test_${folder})
+  target_link_libraries(test_${folder} PRIVATE test_support ${arg_LINK})
+  set_target_properties(test_${folder} PROPERTIES
+      UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0 RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+  add_test(NAME ${folder} COMMAND test_${folder} "~[slow]")
+  set_tests_properties(${folder} PROPERTIES LABELS quick)
+  if(arg_SLOW)
+    add_test(NAME ${folder}-slow COMMAND test_${folder} "[slow]")
+  endif()
+endfunction()
+
+deepnorm_tests(theory)
+deepnorm_tests(formats)
+deepnorm_tests(audit LINK deepnorm::audit)
+deepnorm_tests(cli)
+add_dependencies(test_cli deepnorm-calc)

@@ -1,0 +1,59 @@
+#include "deepnorm/check.hpp"
+
+#include "support/catch.hpp"
+
+namespace deepnorm {
+namespace {
+
+std::string mistakes_in(const Model& model, Side side, std::optional<double> alpha,
+                        std::optional<double> beta, const char* scheme = "deepnorm") {
+  Recipe recipe{.scheme = scheme_named(scheme)};
+  recipe.alpha[side] = alpha;
+  recipe.beta[side] = beta;
+  std::string names;
+  for (const ConstantFinding& finding : check_constants(model, recipe)) {
+    names += (names.empty() ? "" : " ") + finding.mistake;
+  }
+  return names;
+}
+
+TEST_CASE("check passes constants within 1%, and names the mistakes in a single stack") {
+  const auto found = [](std::optional<double> alpha, std::optional<double> beta) {
+    return mistakes_in(Model::decoder_only(24), Side::decoder, alpha, beta);
+  };
+  const double alpha = std::pow(48, 0.25);
+  const double beta = std::pow(192, -0.25);
+  CHECK(found(alpha * 1.009, beta * 0.991).empty());
+  CHECK(found(alpha * 1.011, beta) == "other_depth");
+  CHECK(found({}, 3.722) == "sign_flipped");
+  CHECK(found(beta, alpha) == "swapped swapped");
+  CHECK(found(1 / alpha, beta) == "inverse_alpha");
+  CHECK(found(std::pow(24, 0.25), {}) == "layers_for_sublayers");
+  CHECK(found(std::pow(96, 0.25), {}) == "sublayers_for_layers");
+  CHECK(found(alpha, 1) == "not_applied");
+  CHECK(found(1e6, {}) == "unknown");
+  CHECK(mistakes_in(Model::decoder_only(24), Side::decoder, alpha, {}, "preln") ==
+        "alpha_in_preln");
+}
+
+TEST_CASE("check names the mistakes in an encoder-decoder") {
+  const Model model = Model::encoder_decoder(60, 18);
+  const double root = std::pow(std::pow(60, 4) * 18, 1.0 / 16);
+  CHECK(mistakes_in(model, Side::encoder, 0.81 * root, 0.87 / root).empty());
+  CHECK(mistakes_in(model, Side::encoder, {}, 0.87 * root) == "sign_flipped");
+  CHECK(mistakes_in(model, Side::encoder, {}, 1.15 / root) == "torchscale_gain");
+  CHECK(mistakes_in(model, Side::encoder, 0.81 * std::pow(60, 0.25), {}) == "m_dropped");
+  CHECK(mistakes_in(model, Side::encoder, std::pow(120, 0.25), {}) == "single_stack_row");
+  CHECK(mistakes_in(model, Side::decoder, std::pow(36, 0.25), {}) == "single_stack_row");
+}
+
+TEST_CASE("check finds the depth for which a constant would be right") {
+  Recipe recipe;
+  recipe.alpha[Side::decoder] = 3.5565588;
+  const auto findings = check_constants(Model::decoder_only(24), recipe);
+  REQUIRE(findings.size() == 1);
+  CHECK_CONTAINS(findings.front().message, "right for 80 layers");
+}
+
+}  // namespace
+}  // namespace deepnorm

@@ -1,0 +1,96 @@
+#include <algorithm>
+
+#include "support/catch.hpp"
+#include "support/process.hpp"
+
+namespace deepnorm::test {
+namespace {
+
+TEST_CASE("the calculator's default text is short, and enough to implement DeepNorm") {
+  const Outcome outcome = calc("--arch encdec -N 100 -M 100");
+  CHECK(outcome.code == 0);
+  CHECK(outcome.err.empty());
+  CHECK(std::count(outcome.out.begin(), outcome.out.end(), '\n') <= 12);
+  for (const char* part : {"3.4157", "0.2063", "4.1617", "0.1699", "LayerNorm(alpha * x + f(x))",
+                           "value, attention output, feed-forward", "query and key", "assumes SGD",
+                           "--optimizer adam"}) {
+    CHECK_CONTAINS(outcome.out, part);
+  }
+}
+
+TEST_CASE("the calculator's JSON") {
+  Outcome outcome = calc("--arch T5 --layers 100 --json");
+  CHECK(outcome.out.starts_with("{\n  \"schema\": 1,"));
+  const JsonField json = outcome.json();
+  CHECK(json["arch"].text() == "encdec");
+  CHECK(json["decoder"]["sublayers"].number() == 300);
+  CHECK_CLOSE(json["encoder"]["alpha"].number(), 0.81 * std::pow(1e10, 1.0 / 16), 1e-14);
+  CHECK(json["init_gain"]["decoder"]["v"].number() == json["decoder"]["beta"].number());
+  CHECK(json["init_gain"]["decoder"]["q"].number() == 1);
+
+  Outcome single = calc("--arch gpt -N 010 --scheme Pre-LN --json");
+  CHECK(single.json()["M"].number() == 10);
+  CHECK(single.json()["N"].is_null());
+  CHECK(single.json()["encoder"].is_null());
+  CHECK(single.json()["decoder"]["bound"].is_null());
+  CHECK(single.json()["growth"].is_null());
+}
+
+TEST_CASE("the calculator's optimizer, multipliers and muP form") {
+  Outcome outcome = calc("--arch decoder -M 96 --optimizer adamw --base-layers 6 --json");
+  const JsonField stack = outcome.json()["decoder"];
+  CHECK_CLOSE(stack["alpha"].number(), std::pow(192, 0.25), 1e-15);
+  CHECK_CLOSE(stack["lr_multiplier"]["fused_qkv"].number(), 0.25, 1e-14);
+  CHECK_CLOSE(stack["weight_decay_multiplier"]["norm"].number(), 16, 1e-14);
+  CHECK(outcome.json()["growth"]["all"].number() == 0);
+  Outcome mup = calc("--arch encoder --sublayers 16 --mup --json");
+  CHECK_CLOSE(mup.json()["encoder"]["mup"]["branch_multiplier"].number(), 1.0 / 16, 1e-14);
+  CHECK_CLOSE(mup.json()["encoder"]["mup"]["lr_multiplier"]["matrices"].number(), 8, 1e-14);
+}
+
+TEST_CASE("--explain uses the model's numbers") {
+  CHECK_CONTAINS(calc("--arch encdec -N 100 -M 100 --explain").out, "300^(1/4) = 4.161791");
+  CHECK_CONTAINS(calc("--arch encoder -N 27 --pattern ffn,attn,ffn --explain").out, "K = 81");
+}
+
+TEST_CASE("a Conformer gets a warning, with the alpha that restores the bound") {
+  const Outcome outcome = calc("--arch encoder -N 16 --pattern ffn,attn,conv,ffn");
+  CHECK(outcome.code == 0);
+  CHECK_CONTAINS(outcome.err, "alpha = 8 ");
+}
+
+TEST_CASE("check's exit code is its verdict") {
+  CHECK(calc("check --arch encoder -N 12 --alpha 2.213 --beta 0.3195").code == 0);
+  const Outcome flipped = calc("check --arch decoder -M 24 --beta 3.722");
+  CHECK(flipped.code == 1);
+  CHECK_CONTAINS(flipped.out, "sign is flipped");
+  CHECK(calc("check --arch decoder -M 24 --beta 3.722 --json").json()["verdict"].text() == "fail");
+}
+
+TEST_CASE("the calculator refuses bad input, with the remedy") {
+  for (const char* depth : {"0", "-3", "2.5", "1e3x", "1000000001", "99999999999999999999999"}) {
+    const Outcome outcome = calc(std::string("--arch encoder -N ") + depth);
+    check_bad_input(outcome, "from 1 to 1000000000");
+    CHECK_CONTAINS(outcome.err, depth);
+  }
+  check_bad_input(calc(""), "--arch is missing");
+  check_bad_input(calc("--arch encdec -N 6"), "Give -M");
+  check_bad_input(calc("--arch encoder -N"), "needs a value");
+  check_bad_input(calc("--arch encoder -N 6 -M 6"), "Keep one");
+  check_bad_input(calc("--arch encoder -N 6 -N 7"), "more than once");
+  check_bad_input(calc("--arch rnn -N 6"), "encoder, decoder, encdec");
+  check_bad_input(calc("--arch encoder -N 6 --scheme rezero"), "deepnorm, postln, preln");
+  check_bad_input(calc("--arch encoder -N 6 --depth 3"), "'--depth' is not a flag");
+  check_bad_input(calc("--arch encdec --layers 6 --alpha 2"), "--encoder-alpha");
+  check_bad_input(calc("--arch encoder -N 6 --scheme preln --mup"), "post-norm");
+  check_bad_input(calc("check --arch encoder -N 6"), "nothing to check");
+}
+
+TEST_CASE("a closed pipe is quiet, and a failed write is an error") {
+  const Outcome piped = shell("(sleep 0.2; deepnorm-calc --arch encoder -N 6) | true");
+  CHECK(piped.err.empty());
+  check_bad_input(calc("--arch encoder -N 6 > /dev/full"), "No space left");
+}
+
+}  // namespace
+}  // namespace deepnorm::test

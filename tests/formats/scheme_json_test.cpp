@@ -1,0 +1,45 @@
+#include "formats/scheme_json.hpp"
+
+#include "support/catch.hpp"
+#include "support/process.hpp"
+
+namespace deepnorm {
+namespace {
+
+Scheme scheme_from(std::string_view text) {
+  return read_scheme(JsonField(parse_json(text, "'file'"), "'file'"), "mine");
+}
+
+TEST_CASE("the example scheme file equals the built-in DeepNorm") {
+  CHECK(load_scheme(test::source_path("data/schemes/deepnorm.json")) == scheme_named("deepnorm"));
+}
+
+TEST_CASE("every built-in scheme can be written as a scheme file") {
+  for (const Scheme& scheme : built_in_schemes()) {
+    CAPTURE(scheme.name);
+    CHECK(scheme_from(scheme_json(scheme).dump()) == scheme);
+  }
+}
+
+TEST_CASE("a scheme file's short forms") {
+  const Scheme scheme = scheme_from(R"({"norm": "pre", "beta": 0.5, "gain": {"out": {"power": -1}},
+                                        "lr": {"adam": {"all": 2, "matrices": 3}}})");
+  CHECK(scheme.name == "mine");
+  CHECK(scheme.gain[Role::query] == Rule{});
+  CHECK(scheme.gain[Role::down] == Rule{.coefficient = 0.5});
+  CHECK(scheme.gain[Role::cross_output] == Rule{.power = -1});
+  CHECK(scheme.learning_rate[Optimizer::adam][Group::norm].coefficient == 2);
+  CHECK(scheme.learning_rate[Optimizer::adam][Group::inner_bias].coefficient == 3);
+}
+
+TEST_CASE("a mistake in a scheme file is named") {
+  CHECK_REFUSED(scheme_from(R"({"alpha": 2})"), "lacks the key \"norm\"");
+  CHECK_REFUSED(scheme_from(R"({"norm": "post", "alfa": 2})"), "unknown key 'alfa'");
+  CHECK_REFUSED(scheme_from(R"({"norm": "post", "norm": "pre"})"), "twice");
+  CHECK_REFUSED(scheme_from(R"({"norm": "post", "beta": {"power": "x"}})"), "beta.power is 'x'");
+  CHECK_REFUSED(scheme_from(R"({"norm": "post", "alpha": -1})"), "0 or more");
+  CHECK_REFUSED(scheme_from(R"({"schema": 2, "norm": "post"})"), "later deepnorm");
+}
+
+}  // namespace
+}  // namespace deepnorm
