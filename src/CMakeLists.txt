@@ -12,3 +12,14 @@ deepnorm_library(calc FOLDERS cli/calc PUBLIC deepnorm::cli)
 add_executable(deepnorm-calc cli/calc/main.cpp)
 target_link_libraries(deepnorm-calc PRIVATE deepnorm::calc)
 deepnorm_configure(deepnorm-calc)
+
+find_package(Eigen3 REQUIRED NO_MODULE)
+find_package(hwy REQUIRED)
+find_package(Threads REQUIRED)
+
+deepnorm_library(backend HOT FOLDERS backend backend/reference backend/simd backend/cuda
+                 PUBLIC deepnorm::formats
+                 PRIVATE fmt::fmt hwy::hwy Threads::Threads $<BUILD_INTERFACE:Eigen3::Eigen>)
+# Highway compiles simd.cpp once for each instruction set, and nothing else may share its flags.
+set_source_files_properties(backend/simd/simd.cpp backend/reference/reference.cpp
+                            PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

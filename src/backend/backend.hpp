@@ -1,0 +1,136 @@
+#pragma once
+
+// The CUDA back end includes this header, so it stays C++17.
+
+#include <cstdint>
+#include <memory>
+
+#include "backend/matrix.hpp"
+
+namespace deepnorm {
+
+/// scale·(op(a)·op(b) + bias) + addend_scale·addend. `bias` has one value for each row of the
+/// result. `addend` may be the result itself.
+struct Product {
+  Matrix a{};
+  Matrix b{};
+  bool transpose_a = false;
+  bool transpose_b = false;
+  double scale = 1;
+  Matrix bias{};
+  Matrix addend{};
+  double addend_scale = 1;
+};
+
+/// Names a stream of random numbers: see philox.hpp. Trial t of a batch is the run's trial
+/// first_trial + t·trial_step.
+struct Draw {
+  std::uint64_t key = 0;
+  std::uint32_t first_trial = 0;
+  std::uint32_t trial_step = 1;
+};
+
+enum class Nonlinearity { relu, gelu, silu };
+
+/// Multi-head attention's operands, each [width][token], or their cotangents or tangents.
+struct QueryKeyValue {
+  Matrix query{};
+  Matrix key{};
+  Matrix value{};
+};
+
+struct Attention {
+  QueryKeyValue inputs{};
+  /// The softmax, [head·sequence_length + key position][query token].
+  Matrix weights{};
+  Index heads = 1;
+  Index sequence_length = 1;
+  bool causal = false;
+};
+
+/// One step of Adam's moments. Each correction is 1/(1 − decay^step).
+struct AdamStep {
+  double first_decay = 0.9;
+  double second_decay = 0.98;
+  double first_correction = 1;
+  double second_correction = 1;
+  double epsilon = 1e-8;
+  double learning_rate = 0;
+};
+
+using Memory = std::unique_ptr<void, void (*)(void*)>;
+
+/// The kernels that a model is made of. Results come first in each signature. An elementwise
+/// kernel's result may be one of its operands. A value that is not finite stays so. An object
+/// serves one thread, and calls take effect in order.
+class Backend {
+ public:
+  Backend() = default;
+  Backend(const Backend&) = delete;
+  Backend& operator=(const Backend&) = delete;
+  virtual ~Backend() = default;
+
+  /// Uninitialized elements. Throws std::bad_alloc or InputError.
+  virtual Memory allocate(Index elements) = 0;
+  /// The host's values are packed, [trial][row][column].
+  virtual void upload(const Matrix& out, const double* values) = 0;
+  virtual void download(double* values, const Matrix& in) = 0;
+
+  virtual void fill(const Matrix& out, double value) = 0;
+  virtual void draw_normal(const Matrix& out, const Draw& draw, double deviation) = 0;
+  /// Each column is 0 but for a 1 in a uniformly drawn row.
+  virtual void draw_one_hot(const Matrix& out, const Draw& draw) = 0;
+
+  virtual void multiply(const Matrix& out, const Product& product) = 0;
+  /// a·x + b·y, where y may be absent.
+  virtual void combine(const Matrix& out, double a, const Matrix& x, double b, const Matrix& y) = 0;
+  /// x∘y + addend, which may be absent.
+  virtual void hadamard(const Matrix& out, const Matrix& x, const Matrix& y,
+                        const Matrix& addend) = 0;
+  /// gain[row]·x + shift[row] + addend. The last two may be absent.
+  virtual void scale_rows(const Matrix& out, const Matrix& x, const Matrix& gain,
+                          const Matrix& shift, const Matrix& addend) = 0;
+  /// The vector of scale·Σ x∘y over each row; of scale·Σ x if y is absent.
+  virtual void sum_rows(const Matrix& out, double scale, const Matrix& x, const Matrix& y) = 0;
+  /// Adds scale·Σ x∘y to the 1 × 1 `total`.
+  virtual void add_dot(const Matrix& total, double scale, const Matrix& x, const Matrix& y) = 0;
+
+  /// Scales each column to a mean square of 1, after removing its mean if `centre` is set. The
+  /// factors go to the single row `inverse_deviation`; one that overflows is NaN, not 0.
+  virtual void normalize(const Matrix& out, const Matrix& inverse_deviation, const Matrix& x,
+                         bool centre, double epsilon) = 0;
+  /// normalize's Jacobian times v, plus an optional addend. The Jacobian is symmetric, so this
+  /// serves both the backward and the tangent pass.
+  virtual void normalize_derivative(const Matrix& out, const Matrix& v, const Matrix& normalized,
+                                    const Matrix& inverse_deviation, bool centre,
+                                    const Matrix& addend) = 0;
+
+  virtual void activate(const Matrix& out, const Matrix& x, Nonlinearity kind) = 0;
+  /// f′(x)∘v.
+  virtual void activate_derivative(const Matrix& out, const Matrix& v, const Matrix& x,
+                                   Nonlinearity kind) = 0;
+
+  /// Also writes attention.weights, which the two derivatives read. `scratch` has their shape.
+  virtual void attend(const Matrix& out, const Attention& attention) = 0;
+  virtual void attend_backward(const QueryKeyValue& cotangents, const Matrix& out_cotangent,
+                               const Attention& attention, const Matrix& scratch) = 0;
+  virtual void attend_tangent(const Matrix& out_tangent, const QueryKeyValue& tangents,
+                              const Attention& attention, const Matrix& scratch) = 0;
+
+  /// Writes weight·Σ −targets∘log softmax(logits) to the 1 × 1 `loss`, and its gradient. A column
+  /// of `targets` is one-hot, or all 0 for a token that is not scored.
+  virtual void cross_entropy(const Matrix& loss, const Matrix& gradient, const Matrix& logits,
+                             const Matrix& targets, double weight) = 0;
+
+  /// Replaces g by g/(|g| + ε): what Adam's first step descends along.
+  virtual void adam_first_direction(const Matrix& gradient, double epsilon) = 0;
+  /// Updates both moments. Then subtracts learning_rate·m̂/(√v̂ + ε) from `weights`, or, if they are
+  /// absent, replaces the gradient by m̂/(√v̂ + ε).
+  virtual void adam_update(const Matrix& weights, const Matrix& first_moment,
+                           const Matrix& second_moment, const Matrix& gradient,
+                           const AdamStep& step) = 0;
+  /// Multiplies x by √(wanted/own), two 1 × 1 sums of squares, unless either is 0.
+  virtual void match_norm(const Matrix& x, const Matrix& wanted, const Matrix& own) = 0;
+};
+
+}  // namespace deepnorm

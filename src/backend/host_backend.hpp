@@ -1,0 +1,62 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+
+#include "backend/backend.hpp"
+#include "backend/philox.hpp"
+
+namespace deepnorm {
+
+/// Aligned for any vector, and in huge pages where the system has them.
+Memory allocate_host(std::size_t bytes);
+
+/// What the CPU back ends share: their memory, and the kernels with no arithmetic.
+template <class Real>
+class HostBackend : public Backend {
+ public:
+  Memory allocate(Index elements) final {
+    return allocate_host(static_cast<std::size_t>(elements) * sizeof(Real));
+  }
+
+  void upload(const Matrix& out, const double* values) final {
+    for_each_row(out, [&](Real* row) {
+      for (Index i = 0; i < out.columns; ++i) row[i] = static_cast<Real>(*values++);
+    });
+  }
+
+  void download(double* values, const Matrix& in) final {
+    for_each_row(in, [&](const Real* row) { values = std::copy_n(row, in.columns, values); });
+  }
+
+  void fill(const Matrix& out, double value) final {
+    for_each_row(out, [&](Real* row) { std::fill_n(row, out.columns, static_cast<Real>(value)); });
+  }
+
+  void draw_one_hot(const Matrix& out, const Draw& draw) final {
+    fill(out, 0);
+    for (Index trial = 0; trial < out.trials; ++trial) {
+      for (Index column = 0; column < out.columns; ++column) {
+        const Index row = philox::uniform_index(draw.key, trial_of(draw, trial), column, out.rows);
+        out.data<Real>(trial)[row * out.stride + column] = 1;
+      }
+    }
+  }
+
+ protected:
+  static std::uint32_t trial_of(const Draw& draw, Index trial) {
+    return draw.first_trial + static_cast<std::uint32_t>(trial) * draw.trial_step;
+  }
+
+ private:
+  template <class Visit>
+  static void for_each_row(const Matrix& matrix, Visit visit) {
+    for (Index trial = 0; trial < matrix.trials; ++trial) {
+      for (Index row = 0; row < matrix.rows; ++row) {
+        visit(matrix.data<Real>(trial) + row * matrix.stride);
+      }
+    }
+  }
+};
+
+}  // namespace deepnorm

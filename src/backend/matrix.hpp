@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+
+namespace deepnorm {
+
+using Index = std::int64_t;
+
+/// A row-major view of memory that a back end owns, repeated for each of a batch of trials. Only
+/// that back end knows the element type, and may dereference it. Sizes are in elements.
+///
+/// Activations are [feature][token], with each sequence's tokens side by side. A weight matrix is
+/// [output][input]. A vector with one value for each feature is a single row.
+struct Matrix {
+  void* memory = nullptr;
+  Index offset = 0;
+  Index rows = 0;
+  Index columns = 0;
+  Index stride = 0;
+  Index trials = 1;
+  Index trial_stride = 0;
+
+  /// An optional operand that is left out.
+  [[nodiscard]] bool absent() const { return rows == 0; }
+
+  /// A packed matrix that starts `skip` elements into this one's memory.
+  [[nodiscard]] Matrix carve(Index skip, Index new_rows, Index new_columns) const {
+    return {memory, offset + skip, new_rows, new_columns, new_columns, trials, trial_stride};
+  }
+
+  [[nodiscard]] Matrix block(Index row, Index column, Index new_rows, Index new_columns) const {
+    return {memory,      offset + row * stride + column, new_rows, new_columns, stride, trials,
+            trial_stride};
+  }
+
+  template <class Real>
+  [[nodiscard]] Real* data(Index trial) const {
+    return static_cast<Real*>(memory) + offset + trial * trial_stride;
+  }
+};
+
+}  // namespace deepnorm

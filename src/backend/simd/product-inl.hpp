@@ -1,0 +1,243 @@
+// The matrix product.
+// Compiled once for each instruction set, so the include guard toggles.
+#if defined(DEEPNORM_SIMD_PRODUCT) == defined(HWY_TARGET_TOGGLE)
+#ifdef DEEPNORM_SIMD_PRODUCT
+#undef DEEPNORM_SIMD_PRODUCT
+#else
+#define DEEPNORM_SIMD_PRODUCT
+#endif
+
+#include "backend/simd/vector-inl.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace deepnorm::simd::HWY_NAMESPACE {
+
+/// A Product for one trial. Element (row, k) of the left factor is a[row·a_row + k·a_depth].
+struct TileProduct {
+  const float* a = nullptr;
+  Index a_row = 0;
+  Index a_depth = 0;
+  Index depth = 0;
+  Tile b{};
+  bool transpose_b = false;
+  float scale = 1;
+  const float* bias = nullptr;
+  Tile addend{};
+  float addend_scale = 1;
+};
+
+inline TileProduct product_of(const Tile& a, bool transpose_a, const Tile& b, bool transpose_b) {
+  return {.a = a.data,
+          .a_row = transpose_a ? 1 : a.stride,
+          .a_depth = transpose_a ? a.stride : 1,
+          .depth = transpose_a ? a.rows : a.columns,
+          .b = b,
+          .transpose_b = transpose_b};
+}
+
+/// Six rows of this many vectors fill the registers: 24 sums of 32, or 12 of 16.
+constexpr int panel_vectors = HWY_TARGET == HWY_AVX3 || HWY_ARCH_ARM ? 4 : 2;
+/// The part of b that stays in the cache while all of a passes by. The depth of a block fixes the
+/// order of the additions, so it must not depend on how threads split the result.
+constexpr Index block_depth = 128;
+constexpr Index block_columns = 64;
+
+/// Sums Rows × Vectors of the result in registers. The left factor is only ever broadcast, so
+/// weights need no packing in either direction.
+template <int Rows, int Vectors, class Access>
+HWY_INLINE void multiply_in_registers(const Tile& out, const TileProduct& p, Index row,
+                                      Access first) {
+  Vector sums[Rows][Vectors];
+#pragma GCC unroll 8
+  for (int r = 0; r < Rows; ++r) {
+#pragma GCC unroll 4
+    for (int v = 0; v < Vectors; ++v) sums[r][v] = zeros();
+  }
+  const Index a_row = p.a_row;
+  const Index a_depth = p.a_depth;
+  const Index b_stride = p.b.stride;
+  const float* a = p.a + row * a_row;
+  const float* b = p.b.at(0, first.column);
+#pragma GCC unroll 2
+  for (Index k = p.depth; k > 0; --k, a += a_depth, b += b_stride) {
+    Vector right[Vectors];
+#pragma GCC unroll 4
+    for (int v = 0; v < Vectors; ++v) right[v] = hn::LoadU(floats, b + v * lanes);
+#pragma GCC unroll 8
+    for (int r = 0; r < Rows; ++r) {
+      const Vector left = splat(a[r * a_row]);
+#pragma GCC unroll 4
+      for (int v = 0; v < Vectors; ++v) sums[r][v] = hn::MulAdd(left, right[v], sums[r][v]);
+    }
+  }
+  // Copies, since a vector store may alias anything that a reference reaches.
+  const Tile result = out;
+  const Tile addend = p.addend;
+  const float* bias = p.bias;
+  const Vector scale = splat(p.scale);
+  const Vector addend_scale = splat(p.addend_scale);
+#pragma GCC unroll 8
+  for (int r = 0; r < Rows; ++r) {
+#pragma GCC unroll 4
+    for (int v = 0; v < Vectors; ++v) {
+      Access access = first;
+      access.column += v * lanes;
+      Vector value = sums[r][v];
+      if (bias != nullptr) value = hn::Add(value, splat(bias[row + r]));
+      value = hn::Mul(value, scale);
+      if (addend) value = hn::MulAdd(access.load(addend, row + r), addend_scale, value);
+      access.store(result, row + r, value);
+    }
+  }
+}
+
+template <int Rows>
+HWY_NOINLINE void multiply_rows(const Tile& out, const TileProduct& p, Index row) {
+  Index column = 0;
+  if constexpr (Rows <= 6) {
+    for (; column + panel_vectors * lanes <= out.columns; column += panel_vectors * lanes) {
+      multiply_in_registers<Rows, panel_vectors>(out, p, row, WholeVector{column});
+    }
+    if (panel_vectors > 2 && column + 2 * lanes <= out.columns) {
+      multiply_in_registers<Rows, 2>(out, p, row, WholeVector{column});
+      column += 2 * lanes;
+    }
+  }
+  for_each_vector({column, out.columns}, [&](auto access) HWY_ATTR {
+    multiply_in_registers<Rows, 1>(out, p, row, access);
+  });
+}
+
+/// Asks for the left factor's rows before they are needed. The hardware does not foresee short
+/// runs, and a wide matrix does not fit a core's own caches.
+HWY_INLINE void prefetch_rows(const TileProduct& p, Index row) {
+  if (p.a_depth == 1) {
+    for (Index r = row; r < row + 6; ++r) {
+      for (Index k = 0; k < p.depth; k += line_floats) __builtin_prefetch(p.a + r * p.a_row + k);
+    }
+  } else if (row % line_floats < 6) {
+    for (Index k = 0; k < p.depth; ++k) __builtin_prefetch(p.a + row + k * p.a_depth, 0, 2);
+  }
+}
+
+/// One block. `p.b` is not transposed, and can be read in whole vectors.
+inline void multiply_block(const Tile& out, const TileProduct& p) {
+  constexpr Index rows_ahead = 18;
+  const bool is_large = out.rows > block_depth || std::max(p.a_row, p.a_depth) > block_depth;
+  Index row = 0;
+  for (; out.columns < 2 * lanes && row + 8 <= out.rows; row += 8) multiply_rows<8>(out, p, row);
+  // Eight rows are better split as four and four, since two leave the multipliers waiting.
+  for (; row + 6 <= out.rows && row + 8 != out.rows; row += 6) {
+    if (is_large && row + rows_ahead + 6 <= out.rows) prefetch_rows(p, row + rows_ahead);
+    multiply_rows<6>(out, p, row);
+  }
+  for (; row + 4 <= out.rows; row += 4) multiply_rows<4>(out, p, row);
+  for (; row < out.rows; ++row) multiply_rows<1>(out, p, row);
+}
+
+inline void transpose(const Tile& out, const Tile& in) {
+  Index done_rows = 0;
+  Index done_columns = 0;
+#if HWY_TARGET != HWY_SCALAR
+  // Four rows at a time, in a 4 × 4 transpose within each 128-bit part of a vector.
+  const hn::Full128<float> quad;
+  done_rows = in.rows / 4 * 4;
+  done_columns = in.columns / 4 * 4;
+  for (Index row = 0; row < done_rows; row += 4) {
+    for (Index column = 0; column < done_columns; column += 4) {
+      const auto a = hn::LoadU(quad, in.at(row, column));
+      const auto b = hn::LoadU(quad, in.at(row + 1, column));
+      const auto c = hn::LoadU(quad, in.at(row + 2, column));
+      const auto d = hn::LoadU(quad, in.at(row + 3, column));
+      const auto low_ac = hn::InterleaveLower(quad, a, c);
+      const auto low_bd = hn::InterleaveLower(quad, b, d);
+      const auto high_ac = hn::InterleaveUpper(quad, a, c);
+      const auto high_bd = hn::InterleaveUpper(quad, b, d);
+      hn::StoreU(hn::InterleaveLower(quad, low_ac, low_bd), quad, out.at(column, row));
+      hn::StoreU(hn::InterleaveUpper(quad, low_ac, low_bd), quad, out.at(column + 1, row));
+      hn::StoreU(hn::InterleaveLower(quad, high_ac, high_bd), quad, out.at(column + 2, row));
+      hn::StoreU(hn::InterleaveUpper(quad, high_ac, high_bd), quad, out.at(column + 3, row));
+    }
+  }
+#endif
+  if (done_rows == in.rows && done_columns == in.columns) return;
+  for (Index row = 0; row < in.rows; ++row) {
+    for (Index column = row < done_rows ? done_columns : 0; column < in.columns; ++column) {
+      *out.at(column, row) = *in.at(row, column);
+    }
+  }
+}
+
+/// A block of the right factor, [depth][column], in rows that are near each other and padded to
+/// whole vectors: the factor itself if it is already so, and otherwise a copy in `buffer`.
+inline Tile right_block(const TileProduct& p, Range depths, Range columns, float* buffer) {
+  const Index padded = (columns.size() + lanes - 1) / lanes * lanes;
+  if (!p.transpose_b && padded == columns.size() && p.b.stride <= 2 * block_columns) {
+    return p.b.part(depths, columns);
+  }
+  const Tile packed(buffer, depths.size(), columns.size(), padded);
+  if (p.transpose_b) {
+    for (Index k = 0; padded != columns.size() && k < packed.rows; ++k) {
+      WholeVector{padded - lanes}.store(packed, k, zeros());
+    }
+    transpose(packed, p.b.part(columns, depths));
+    return packed;
+  }
+  const Tile source = p.b.part(depths, columns);
+  for (Index k = 0; k < packed.rows; ++k) {
+    for_each_vector({0, packed.columns}, [&](auto access) HWY_ATTR {
+      WholeVector{access.column}.store(packed, k, access.load(source, k));
+    });
+  }
+  return packed;
+}
+
+/// Computes these rows and columns of the result.
+inline void multiply(const Tile& out, const TileProduct& p, Range rows, Range columns) {
+  alignas(64) float buffer[block_depth * block_columns];
+  for (Index left = columns.begin; left < columns.end; left += block_columns) {
+    const Range strip{left, std::min(left + block_columns, columns.end)};
+    const Tile result = out.part(rows, strip);
+    TileProduct block = p;
+    block.addend = p.addend.part(rows, strip);
+    if (p.bias != nullptr) block.bias = p.bias + rows.begin;
+    for (Index k = 0; k < p.depth; k += block_depth) {
+      block.a = p.a + rows.begin * p.a_row + k * p.a_depth;
+      block.depth = std::min(block_depth, p.depth - k);
+      block.b = right_block(p, {k, k + block.depth}, strip, buffer);
+      multiply_block(result, block);
+      block.bias = nullptr;
+      block.addend = result;
+      block.addend_scale = 1;
+    }
+  }
+}
+
+/// scale·op(a)·op(b), added to `out` if `accumulate` is set.
+inline void multiply(const Tile& out, TileProduct p, float scale = 1, bool accumulate = false) {
+  p.scale = scale;
+  if (accumulate) p.addend = out;
+  multiply(out, p, {0, out.rows}, {0, out.columns});
+}
+
+inline double multiply_adds(Index rounds) {
+  constexpr int chains = 6 * panel_vectors;
+  Vector sums[chains];
+#pragma GCC unroll 24
+  for (int i = 0; i < chains; ++i) sums[i] = splat(static_cast<float>(i));
+  const Vector factor = splat(1 / static_cast<float>(rounds + 1));
+  for (Index round = 0; round < rounds; ++round) {
+#pragma GCC unroll 24
+    for (Vector& sum : sums) sum = hn::MulAdd(sum, factor, factor);
+  }
+  Vector total = zeros();
+#pragma GCC unroll 24
+  for (const Vector& sum : sums) total = hn::Add(total, sum);
+  // The result depends on the sums, so that the compiler must compute them.
+  return static_cast<double>(2 * chains * lanes * rounds) + lane_sum(poison(total));
+}
+
+}  // namespace deepnorm::simd::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif
