@@ -23,3 +23,5 @@ deepnorm_library(backend HOT FOLDERS backend backend/reference backend/simd back
 # Highway compiles simd.cpp once for each instruction set, and nothing else may share its flags.
 set_source_files_properties(backend/simd/simd.cpp backend/reference/reference.cpp
                             PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+deepnorm_library(model HOT FOLDERS model PUBLIC deepnorm::backend PRIVATE fmt::fmt)
+deepnorm_library(experiment FOLDERS experiment PUBLIC deepnorm::model PRIVATE fmt::fmt)

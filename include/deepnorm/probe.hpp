@@ -1,0 +1,127 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "deepnorm/constants.hpp"
+#include "deepnorm/execution.hpp"
+
+namespace deepnorm {
+
+inline constexpr std::int64_t max_trials = 100'000;
+/// The most tokens in a batch, and the most in one sequence.
+inline constexpr std::int64_t max_tokens = 1'048'576;
+inline constexpr std::int64_t max_sequence_length = 16'384;
+/// The most schemes, and the most depths, in one run.
+inline constexpr std::size_t max_schemes = 64;
+inline constexpr std::size_t max_depths = 256;
+
+/// What the probe and the training run have in common.
+struct Simulation {
+  Model model;
+  /// One result for each. The first is the one under test.
+  std::vector<Recipe> recipes{Recipe{}};
+  Shape shape{};
+  std::int64_t batch = 4;
+  std::int64_t sequence_length = 16;
+  Optimizer optimizer = Optimizer::sgd;
+  Trained trained = Trained::matrices;
+  std::uint64_t seed = 0;
+};
+
+/// The probe: how far does one optimizer step move the output of a random stack?
+struct ProbeSettings {
+  Simulation simulation;
+  /// The layers of the deeper stack at each point. Empty: the model's own depth for measure(), and
+  /// default_ladder() for verify().
+  std::vector<std::int64_t> depths{};
+  /// Empty: the exact limit as the learning rate goes to 0.
+  std::optional<double> learning_rate{};
+  std::int64_t trials = 8;
+};
+
+/// Share `index` of `count`, from 1. The shares of a run have no trial in common.
+struct Shard {
+  std::int64_t index = 1;
+  std::int64_t count = 1;
+};
+
+struct Trial {
+  /// rms(ΔF)/η. NaN if it is not finite.
+  double rate = 0;
+  /// The rate over the right side of Theorem 4.2 or 4.3. NaN where they do not apply.
+  double bound_ratio = 0;
+};
+
+/// A 95% interval.
+struct Interval {
+  double low = 0;
+  double high = 0;
+};
+
+/// The trials of one recipe at one depth.
+struct Point {
+  Model model;
+  /// Empty where a trial belongs to another shard, or the run stopped before it.
+  std::vector<std::optional<Trial>> trials;
+  /// False for the user's own depth when it lies below the ladder.
+  bool in_fit = true;
+
+  [[nodiscard]] bool complete() const;
+  /// Each of these needs a complete point. The geometric mean; NaN if a trial is not finite.
+  [[nodiscard]] double rate() const;
+  /// Student's t on the logarithms. Empty for one trial, or a rate that is 0 or not finite.
+  [[nodiscard]] std::optional<Interval> rate_interval() const;
+  [[nodiscard]] std::optional<double> bound_ratio() const;
+};
+
+enum class Verdict { bounded, grows, inconclusive };
+
+/// The slope of log(rate) against log(sublayers) that divides `bounded` from `grows`.
+inline constexpr double slope_threshold = 0.1;
+
+struct Judgement {
+  Verdict verdict = Verdict::inconclusive;
+  /// Empty if a rate is 0 or not finite, or there is only one depth.
+  std::optional<double> slope{};
+  std::optional<Interval> slope_interval{};
+  /// For `inconclusive`, what would settle it; otherwise a warning, or nothing.
+  std::string note{};
+};
+
+struct Series {
+  Recipe recipe;
+  std::vector<Point> points;
+  /// Only from a verify() that ran whole.
+  std::optional<Judgement> judgement{};
+};
+
+struct ProbeResult {
+  /// With the depths filled in.
+  ProbeSettings settings;
+  bool is_verification = false;
+  Precision precision = Precision::float32;
+  BackendUsed backend;
+  std::optional<Shard> shard{};
+  /// The progress callback stopped the run.
+  bool partial = false;
+  std::vector<Series> series{};
+};
+
+/// Five rungs, spaced geometrically from 6 layers to the larger of the model's depth and 96, in
+/// whole cycles of its pattern; and the model's own depth.
+std::vector<std::int64_t> default_ladder(const Model& model);
+
+/// Rates at each depth. Throws InputError, before any work, for bad settings, a back end that
+/// cannot run here, or a model that does not fit in memory.
+ProbeResult measure(const ProbeSettings& settings, const Execution& execution = {},
+                    const Progress& progress = {}, std::optional<Shard> shard = {});
+
+/// As measure(), with a verdict for each recipe. It also refuses fewer than 2 trials, and fixed
+/// constants.
+ProbeResult verify(const ProbeSettings& settings, const Execution& execution = {},
+                   const Progress& progress = {}, std::optional<Shard> shard = {});
+
+}  // namespace deepnorm

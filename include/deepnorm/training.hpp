@@ -1,0 +1,85 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "deepnorm/probe.hpp"
+
+namespace deepnorm {
+
+inline constexpr std::int64_t max_steps = 1'000'000;
+/// The task's alphabet. The loss at chance is its logarithm.
+inline constexpr std::int64_t task_symbols = 16;
+
+/// A stack learns to reverse random sequences. Its embeddings and head are always trained, at the
+/// plain learning rate.
+struct TrainingSettings {
+  Simulation simulation;
+  double learning_rate = 5e-4;
+  std::int64_t steps = 300;
+  /// Step t multiplies the rate by min(1, t/warmup).
+  std::int64_t warmup = 0;
+
+  /// The standard run: 8 sequences of 8 tokens, with Adam on every tensor.
+  explicit TrainingSettings(const Model& model)
+      : simulation{.model = model,
+                   .batch = 8,
+                   .sequence_length = 8,
+                   .optimizer = Optimizer::adam,
+                   .trained = Trained::all} {}
+};
+
+/// By the final loss: under 0.1 of chance; in between; over 0.9 of it; over twice it or not finite.
+enum class Diagnosis { learned, learning, stalled, diverged };
+
+/// A sublayer that is recorded. A pre-norm stack's final norm follows its last sublayer.
+struct Station {
+  Side side = Side::encoder;
+  /// From 1, at the stack's input.
+  std::int64_t sublayer = 1;
+};
+
+/// A closer look at one step.
+struct Snapshot {
+  std::int64_t step = 0;
+  /// rms(F − F₀) on one fixed batch, after the step.
+  double update = 0;
+  /// For each station, during the step: the rms of its norm's input, and its gradient's norm.
+  std::vector<double> norm_inputs{};
+  std::vector<double> gradient_norms{};
+};
+
+struct TrainingRun {
+  Recipe recipe;
+  /// One for each step taken.
+  std::vector<double> losses{};
+  /// At most 33 for each stack, evenly spaced, with the lowest and the highest.
+  std::vector<Station> stations{};
+  /// Steps 1, 2, 5, 10, 20, 50 and so on, up to twelve evenly spaced ones, and the last.
+  std::vector<Snapshot> snapshots{};
+  /// Empty if the run was stopped.
+  std::optional<Diagnosis> diagnosis{};
+  /// The step at which the loss was not finite, which ended the run.
+  std::optional<std::int64_t> diverged_at{};
+
+  /// The mean of the last 10 steps; NaN if there are none.
+  [[nodiscard]] double final_loss() const;
+  /// The update after step 1; NaN if there was none.
+  [[nodiscard]] double first_update() const;
+};
+
+struct TrainingResult {
+  TrainingSettings settings;
+  Precision precision = Precision::float32;
+  BackendUsed backend;
+  /// The progress callback stopped the run.
+  bool partial = false;
+  std::vector<TrainingRun> runs{};
+};
+
+/// Trains one model for each recipe, all from the same random numbers. Throws as measure() does.
+TrainingResult train(const TrainingSettings& settings, const Execution& execution = {},
+                     const Progress& progress = {});
+
+}  // namespace deepnorm

@@ -1,0 +1,77 @@
+#include "experiment/budget.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "deepnorm/error.hpp"
+#include "formats/numbers.hpp"
+#include "model/weights.hpp"
+
+namespace deepnorm {
+
+void validate(const Simulation& simulation) {
+  simulation.model.validate();
+  simulation.shape.validate();
+  if (simulation.recipes.empty() || simulation.recipes.size() > max_schemes) {
+    throw InputError(fmt::format("a run takes 1 to {} schemes, not {}. Shorten --compare.",
+                                 max_schemes, simulation.recipes.size()));
+  }
+  const std::int64_t length = simulation.sequence_length;
+  if (simulation.batch < 1 || length < 1 || length > max_sequence_length ||
+      simulation.batch > max_tokens / length) {
+    throw InputError(fmt::format(
+        "--batch {} with --seq {} is out of range. A sequence has 1 to {} tokens, and a batch at "
+        "most {}.",
+        simulation.batch, length, max_sequence_length, max_tokens));
+  }
+}
+
+Budget::Budget(const Engine& engine, double bookkeeping)
+    : engine_(engine),
+      fixed_bytes_(engine.overhead + bookkeeping),
+      elements_((engine.memory - fixed_bytes_) / engine.element_bytes()) {}
+
+double Budget::beside_arena(const Network& network) const {
+  const Dimensions& d = network.dimensions();
+  const Index widest = std::max({d.shape.width, d.shape.ffn, d.sequence_length, Index{64}});
+  const auto operand = static_cast<double>(std::max(largest_unit(network), widest * d.tokens()));
+  // Memory is touched in whole huge pages.
+  const double rounding = engine_.batches_trials ? 0 : 2e6 / engine_.element_bytes();
+  return engine_.temporaries * operand + 2 * static_cast<double>(network.blocks()) + rounding;
+}
+
+int Budget::workers(std::size_t jobs, double least) const {
+  return static_cast<int>(std::max(1.0, std::min({static_cast<double>(engine_.used.threads),
+                                                  static_cast<double>(jobs), elements_ / least})));
+}
+
+void Budget::require_fit(const Model& model,
+                         const std::function<double(const Model&)>& least_for) const {
+  const double needed = least_for(model);
+  if (needed <= elements_) return;
+  std::int64_t cycle = 1;
+  for (const Side side : model.sides()) {
+    cycle = std::max(cycle, std::ssize(model.stack(side).pattern));
+  }
+  std::int64_t fits = cycle - 1;
+  for (std::int64_t too_deep = model.depth(); too_deep - fits > 1;) {
+    const std::int64_t middle = (fits + too_deep) / 2;
+    (least_for(model.at_depth(middle)) <= elements_ ? fits : too_deep) = middle;
+  }
+  const std::string remedy =
+      fits < cycle ? "Not even the least depth fits: lower --width, --ffn, --batch or --seq"
+                   : fmt::format(
+                         "The greatest depth that fits is {} layers. Go no deeper, lower "
+                         "--width, --batch or --seq",
+                         depth_text(model.at_depth(fits)));
+  throw InputError(fmt::format(
+      "{} layers at this shape need about {} of memory, and {} {}.\n{}, or allow more with "
+      "--max-memory.",
+      depth_text(model), bytes_text(fixed_bytes_ + needed * engine_.element_bytes()),
+      engine_.memory_is_chosen ? "--max-memory is" : "this machine can spare",
+      bytes_text(engine_.memory), remedy));
+}
+
+}  // namespace deepnorm

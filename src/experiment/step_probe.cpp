@@ -1,0 +1,112 @@
+#include "experiment/step_probe.hpp"
+
+#include <cmath>
+#include <limits>
+
+#include "backend/transfer.hpp"
+#include "model/operations.hpp"
+
+namespace deepnorm {
+namespace {
+
+constexpr double no_number = std::numeric_limits<double>::quiet_NaN();
+
+/// One block's weights after a real step.
+class SteppedWeights final : public Weights {
+ public:
+  SteppedWeights(const Frame& before, FirstStep& step, double learning_rate)
+      : before_(before), step_(step), learning_rate_(learning_rate) {}
+
+  Parameters get(Backend& /*backend*/, const Block& /*block*/, int unit) override {
+    return step_.stepped(before_, unit, learning_rate_);
+  }
+
+ private:
+  const Frame& before_;
+  FirstStep& step_;
+  double learning_rate_;
+};
+
+double finite_or_nan(double value) { return std::isfinite(value) ? value : no_number; }
+
+}  // namespace
+
+StepProbe::StepProbe(Arena& arena, const Network& network, const StepSettings& settings, Tape tape)
+    : network_(network),
+      settings_(settings),
+      passes_(arena, network, tape),
+      moved_(arena, network, Keep::nothing),
+      step_(arena, network, settings.optimizer, settings.trained,
+            settings.learning_rate.has_value()),
+      head_(arena, settings.classes, network.dimensions()),
+      squared_change_(arena.take(1, 1)) {}
+
+void StepProbe::draw_task(Backend& backend, const Draw& run) const {
+  for (const Side side : network_.sides()) {
+    const Outside name = side == Side::encoder ? Outside::encoder_input : Outside::decoder_input;
+    backend.draw_normal(passes_.values().input(side), draw_for(run, name), 1);
+  }
+  head_.draw(backend, draw_for(run, Outside::head));
+  backend.draw_one_hot(head_.targets, draw_for(run, Outside::labels));
+}
+
+void StepProbe::move_output(Backend& backend, Weights& weights, const Passes::Visit& on_block) {
+  const std::optional<double> learning_rate = settings_.learning_rate;
+  for (const Side side : network_.sides()) {
+    // The stepped model sees the same input, whose tangent is therefore 0.
+    backend.combine(moved_.input(side), learning_rate ? 1 : 0, passes_.values().input(side), 0, {});
+  }
+  step_.begin(backend);
+  passes_.replay(backend, weights, [&](const Frame& frame) {
+    if (learning_rate) {
+      SteppedWeights stepped(frame, step_, *learning_rate);
+      forward({backend, frame.block, stepped, moved_, frame.cotangents});
+    } else {
+      tangent(frame, moved_, step_);
+    }
+    on_block(frame);
+  });
+  if (learning_rate) backend.combine(change(), 1, change(), -1, passes_.values().output());
+}
+
+std::vector<double> StepProbe::theorem_bounds(Backend& backend) const {
+  const Matrix& sizes = step_.squared_sizes();
+  std::vector<double> bounds(sizes.trials, settings_.trained == Trained::matrices ? 0 : no_number);
+  const std::vector<double> squares = values_of(backend, sizes);
+  for (Index number = 0; number < network_.blocks(); ++number) {
+    const Block block = network_.block(number);
+    const StackConstants& c = *block.constants;
+    const auto& roles = block.graph->theorem_roles;
+    const double reach = !roles ? no_number
+                                : std::hypot(c.gain_at(roles->first, block.layer),
+                                             c.gain_at(roles->second, block.layer)) *
+                                      c.branch_multiplier * c.coupling / c.alpha;
+    for (Index trial = 0; trial < sizes.trials; ++trial) {
+      // A square that was summed from a Gram matrix can round to just below 0.
+      bounds[trial] += reach * std::sqrt(std::abs(squares[trial * sizes.columns + number]));
+    }
+  }
+  return bounds;
+}
+
+std::vector<Trial> StepProbe::run(Backend& backend, Weights& weights,
+                                  const Passes::Visit& on_block) {
+  passes_.forward(backend, weights, on_block);
+  head_.score(backend, passes_.cotangents().output(), passes_.values().output(),
+              network_.dimensions().tokens());
+  passes_.backward(backend, weights, on_block);
+  move_output(backend, weights, on_block);
+  backend.fill(squared_change_, 0);
+  backend.add_dot(squared_change_, 1 / static_cast<double>(change().rows * change().columns),
+                  change(), change());
+
+  const std::vector<double> bounds = theorem_bounds(backend);
+  std::vector<Trial> trials;
+  for (const double mean_square : values_of(backend, squared_change_)) {
+    const double rate = finite_or_nan(std::sqrt(mean_square) / settings_.learning_rate.value_or(1));
+    trials.push_back({rate, finite_or_nan(rate / finite_or_nan(bounds[trials.size()]))});
+  }
+  return trials;
+}
+
+}  // namespace deepnorm

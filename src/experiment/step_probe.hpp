@@ -1,0 +1,55 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <vector>
+
+#include "deepnorm/probe.hpp"
+#include "model/first_step.hpp"
+#include "model/head.hpp"
+#include "model/passes.hpp"
+
+namespace deepnorm {
+
+/// What a trial does once its weights and inputs are set.
+struct StepSettings {
+  Optimizer optimizer = Optimizer::sgd;
+  Trained trained = Trained::matrices;
+  std::optional<double> learning_rate{};
+  Index classes = 64;
+};
+
+/// One batch of trials: a forward and a backward pass, then the tangent of the optimizer's first
+/// step, or the step itself.
+class StepProbe {
+ public:
+  /// run() calls `on_block` this many times for each block.
+  static constexpr int visits = 3;
+
+  StepProbe(Arena& arena, const Network& network, const StepSettings& settings, Tape tape);
+
+  [[nodiscard]] const Passes& passes() const { return passes_; }
+  [[nodiscard]] const Head& head() const { return head_; }
+  /// ΔF/η after run(), or ΔF after a real step.
+  [[nodiscard]] const Matrix& change() const { return moved_.output(); }
+
+  /// Draws the stacks' inputs, the head and the labels.
+  void draw_task(Backend& backend, const Draw& run) const;
+  std::vector<Trial> run(Backend& backend, Weights& weights, const Passes::Visit& on_block);
+
+ private:
+  void move_output(Backend& backend, Weights& weights, const Passes::Visit& on_block);
+  /// The right side of Theorem 4.2 or 4.3 for each trial; NaN where they do not apply.
+  std::vector<double> theorem_bounds(Backend& backend) const;
+
+  const Network& network_;
+  StepSettings settings_;
+  Passes passes_;
+  /// The tangents, or the values of the stepped model.
+  Store moved_;
+  FirstStep step_;
+  Head head_;
+  Matrix squared_change_;
+};
+
+}  // namespace deepnorm

@@ -1,0 +1,109 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "experiment/ladder.hpp"
+#include "experiment/statistics.hpp"
+
+namespace deepnorm {
+namespace {
+
+constexpr std::int64_t least_span = 8;
+constexpr double vanishing_slope = -0.25;
+/// Limits on a real step's rms(ΔF): float32's rounding, and the size of the normalized output.
+constexpr double drowned_below = 1e-5;
+constexpr double saturated_above = 0.3;
+
+/// The trials that enter the fit.
+struct Sample {
+  std::vector<double> log_sublayers;
+  std::vector<double> log_rates;
+  std::int64_t shallowest = max_layers;
+  std::int64_t deepest = 0;
+  double least_rate = HUGE_VAL;
+  double greatest_rate = 0;
+
+  void add(const Point& point, double rate) {
+    log_sublayers.push_back(std::log(static_cast<double>(point.model.sublayers())));
+    log_rates.push_back(std::log(rate));
+    shallowest = std::min(shallowest, point.model.depth());
+    deepest = std::max(deepest, point.model.depth());
+    least_rate = std::min(least_rate, rate);
+    greatest_rate = std::max(greatest_rate, rate);
+  }
+};
+
+/// Why the slope cannot be trusted, with the remedy; empty if it can.
+std::string doubt_about(const Sample& sample, std::optional<double> learning_rate,
+                        Precision precision) {
+  if (learning_rate && precision == Precision::float32 &&
+      sample.least_rate * *learning_rate < drowned_below) {
+    return fmt::format(
+        "A step moved the output by only {:.2g}, which drowns in float32's rounding. Raise --lr, "
+        "leave it out, or use --precision float64.",
+        sample.least_rate * *learning_rate);
+  }
+  if (sample.least_rate == 0) {
+    return "A rate is 0, so there is no slope. Use a larger --width, gains above 0, or --precision "
+           "float64.";
+  }
+  if (sample.deepest < least_span * sample.shallowest) {
+    return fmt::format("The ladder spans less than {}x. Add --depths up to {} or more.", least_span,
+                       least_span * std::min(sample.shallowest, max_layers / least_span));
+  }
+  return {};
+}
+
+}  // namespace
+
+Judgement judge(const std::vector<Point>& points, std::optional<double> learning_rate,
+                Precision precision) {
+  Sample sample;
+  for (const Point& point : points) {
+    for (const auto& trial : point.trials) {
+      if (!std::isfinite(trial.value().rate)) {
+        return {.verdict = Verdict::grows,
+                .note = fmt::format("A rate is not finite at {} layers.", depth_text(point.model))};
+      }
+      if (point.in_fit) sample.add(point, trial->rate);
+    }
+  }
+  Judgement judgement{.note = doubt_about(sample, learning_rate, precision)};
+  const std::optional<LineFit> fit =
+      sample.least_rate > 0 ? fit_line(sample.log_sublayers, sample.log_rates) : std::nullopt;
+  if (!fit) return judgement;
+  judgement.slope = fit->slope;
+  judgement.slope_interval = fit->interval;
+  if (!judgement.note.empty()) return judgement;
+
+  const double largest_move = sample.greatest_rate * learning_rate.value_or(0);
+  if (fit->interval.low > slope_threshold) {
+    judgement.verdict = Verdict::grows;
+  } else if (fit->interval.high >= slope_threshold) {
+    judgement.note = fmt::format(
+        "The slope's interval holds the threshold, {}. More --trials, or deeper --depths, would "
+        "settle it.",
+        slope_threshold);
+  } else if (largest_move > saturated_above) {
+    judgement.note = fmt::format(
+        "A step moved the normalized output by {:.2g}, so it is saturated and only looks flat. "
+        "Lower --lr, or leave it out.",
+        largest_move);
+  } else {
+    judgement.verdict = Verdict::bounded;
+    if (fit->slope < vanishing_slope) {
+      judgement.note = "The update vanishes with depth, so a deep stack may barely train.";
+    }
+  }
+  return judgement;
+}
+
+void judge_all(ProbeResult& result) {
+  if (!result.is_verification || result.partial || result.shard) return;
+  for (Series& series : result.series) {
+    series.judgement = judge(series.points, result.settings.learning_rate, result.precision);
+  }
+}
+
+}  // namespace deepnorm

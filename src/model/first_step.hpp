@@ -1,0 +1,54 @@
+#pragma once
+
+#include <optional>
+
+#include "model/frame.hpp"
+
+namespace deepnorm {
+
+/// An optimizer's first step, for a learning rate of 1. Each tensor's change is worked out from a
+/// frame at the moment it is needed, so no gradient is ever stored.
+class FirstStep {
+ public:
+  /// `is_taken` says that stepped() will be used, in place of the changes.
+  FirstStep(Arena& arena, const Network& network, Optimizer optimizer, Trained trained,
+            bool is_taken);
+
+  /// Starts a pass over the network.
+  void begin(Backend& backend);
+  /// Writes the unit's scale·ΔW·x.
+  void apply_matrix_change(const Matrix& out, const Frame& frame, int unit);
+  /// The change of a bias, gain or shift; absent if it does not move.
+  Matrix vector_change(const Frame& frame, int unit, Part part);
+  /// The unit's parameters after a real step. Valid until the next call.
+  Parameters stepped(const Frame& frame, int unit, double learning_rate);
+
+  /// One row: for each block that the pass has visited, ‖Δθ‖² over its matrices.
+  [[nodiscard]] const Matrix& squared_sizes() const { return squared_sizes_; }
+
+ private:
+  /// The change is factor·direction.
+  struct Change {
+    Matrix direction;
+    double factor;
+  };
+
+  Change change(const Frame& frame, int unit, Part part);
+  [[nodiscard]] double factor(const Frame& frame, int unit, Part part) const;
+  [[nodiscard]] bool uses_gram(const Unit& unit) const;
+  Matrix gram_of(const Frame& frame, ValueId input);
+
+  Optimizer optimizer_;
+  Trained trained_;
+  Index tokens_;
+  Matrix room_;
+  Matrix sums_;
+  Matrix squared_sizes_;
+  /// xᵀx of the latest input, which query, key and value share, and of the encoder's output.
+  Matrix gram_;
+  Matrix memory_gram_;
+  std::optional<std::pair<Index, ValueId>> gram_held_;
+  bool memory_gram_held_ = false;
+};
+
+}  // namespace deepnorm

@@ -1,0 +1,59 @@
+#include "model/passes.hpp"
+
+#include "model/operations.hpp"
+
+namespace deepnorm {
+
+Passes::Passes(Arena& arena, const Network& network, Tape tape)
+    : network_(network),
+      recomputes_(tape == Tape::slots),
+      values_(arena, network, recomputes_ ? Keep::nothing : Keep::values),
+      cotangents_(arena, network, tape == Tape::everything ? Keep::cotangents : Keep::nothing),
+      slots_(arena.take(recomputes_ ? network.blocks() * network.dimensions().shape.width : 0,
+                        network.dimensions().tokens())) {}
+
+Frame Passes::frame(Backend& backend, Weights& weights, Index number) const {
+  return {backend, network_.block(number), weights, values_, cotangents_};
+}
+
+Matrix Passes::slot(const Frame& frame) const {
+  const Index width = network_.dimensions().shape.width;
+  return slots_.block(frame.block.number * width, 0, width, slots_.columns);
+}
+
+void Passes::forward(Backend& backend, Weights& weights, const Visit& visit) const {
+  for (Index number = 0; number < network_.blocks(); ++number) {
+    const Frame f = frame(backend, weights, number);
+    if (recomputes_) copy(backend, slot(f), f.value(input_value));
+    deepnorm::forward(f);
+    visit(f);
+  }
+}
+
+void Passes::backward(Backend& backend, Weights& weights, const Visit& visit) const {
+  if (network_.sides().size() == 2) backend.fill(cotangents_.output(Side::encoder), 0);
+  for (Index number = network_.blocks() - 1; number >= 0; --number) {
+    const Frame f = frame(backend, weights, number);
+    if (recomputes_) {
+      copy(backend, f.value(input_value), slot(f));
+      deepnorm::forward(f);
+      copy(backend, slot(f), f.cotangent(output_value));
+    }
+    deepnorm::backward(f, true);
+    visit(f);
+  }
+}
+
+void Passes::replay(Backend& backend, Weights& weights, const Visit& visit) const {
+  for (Index number = 0; number < network_.blocks(); ++number) {
+    const Frame f = frame(backend, weights, number);
+    if (recomputes_) {
+      deepnorm::forward(f);
+      copy(backend, f.cotangent(output_value), slot(f));
+      deepnorm::backward(f, false);
+    }
+    visit(f);
+  }
+}
+
+}  // namespace deepnorm

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <functional>
+
+#include "model/frame.hpp"
+
+namespace deepnorm {
+
+/// What the passes hold on to. The results are the same, bit for bit.
+enum class Tape {
+  /// Values and cotangents: the least work for replay().
+  everything,
+  /// Values alone: enough for backward(), but not for replay().
+  values,
+  /// One slot for each block, which holds its input and later its cotangent. The rest is computed
+  /// again.
+  slots,
+};
+
+/// Walks a network's blocks. Each walk calls `visit` for every block, while that block's part of
+/// the frame is valid.
+class Passes {
+ public:
+  using Visit = std::function<void(const Frame&)>;
+
+  Passes(Arena& arena, const Network& network, Tape tape);
+
+  [[nodiscard]] const Store& values() const { return values_; }
+  [[nodiscard]] const Store& cotangents() const { return cotangents_; }
+
+  /// From values().input() to values().output().
+  void forward(Backend& backend, Weights& weights, const Visit& visit) const;
+  /// From cotangents().output() down to cotangents().input(). A visit may change its block's
+  /// weights.
+  void backward(Backend& backend, Weights& weights, const Visit& visit) const;
+  /// After backward(): upward again, with each block's values and cotangents in place.
+  void replay(Backend& backend, Weights& weights, const Visit& visit) const;
+
+ private:
+  [[nodiscard]] Frame frame(Backend& backend, Weights& weights, Index number) const;
+  [[nodiscard]] Matrix slot(const Frame& frame) const;
+
+  const Network& network_;
+  bool recomputes_;
+  Store values_;
+  Store cotangents_;
+  Matrix slots_;
+};
+
+inline void copy(Backend& backend, const Matrix& out, const Matrix& in) {
+  backend.combine(out, 1, in, 0, {});
+}
+
+}  // namespace deepnorm

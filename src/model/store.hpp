@@ -1,0 +1,50 @@
+#pragma once
+
+#include <array>
+#include <vector>
+
+#include "model/arena.hpp"
+#include "model/network.hpp"
+
+namespace deepnorm {
+
+/// What a Store holds for every block at once. The rest shares one block's worth of room.
+enum class Keep { nothing, values, cotangents };
+
+/// One matrix for each value of each block: the values themselves, their cotangents, or their
+/// tangents. A block's input is the same memory as the output of the block below.
+class Store {
+ public:
+  Store(Arena& arena, const Network& network, Keep keep);
+
+  [[nodiscard]] Matrix at(const Block& block, ValueId id) const;
+  /// A stack's input and output are always kept.
+  [[nodiscard]] const Matrix& input(Side side) const { return inputs_[side]; }
+  [[nodiscard]] const Matrix& output(Side side) const { return outputs_[side]; }
+  /// The last stack's output.
+  [[nodiscard]] const Matrix& output() const { return output(network_.sides().back()); }
+
+ private:
+  /// A value's first row among its block's kept or passing rows.
+  struct Place {
+    bool kept = false;
+    Index row = 0;
+  };
+
+  [[nodiscard]] std::vector<Place> places_in(const Graph& graph) const;
+  [[nodiscard]] Index rows_in(const Graph& graph, bool kept) const;
+
+  const Network& network_;
+  Keep keep_;
+  Network::Layout kept_rows_;
+  /// For each kind of block.
+  std::vector<std::vector<Place>> places_;
+  Matrix kept_;
+  Matrix passing_;
+  /// Outputs that are not kept take turns in these.
+  std::array<Matrix, 2> relay_;
+  PerSide<Matrix> inputs_;
+  PerSide<Matrix> outputs_;
+};
+
+}  // namespace deepnorm

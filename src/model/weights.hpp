@@ -1,0 +1,65 @@
+#pragma once
+
+#include <vector>
+
+#include "model/arena.hpp"
+#include "model/network.hpp"
+
+namespace deepnorm {
+
+/// Where a pass gets its parameters.
+class Weights {
+ public:
+  Weights() = default;
+  Weights(const Weights&) = delete;
+  Weights& operator=(const Weights&) = delete;
+  virtual ~Weights() = default;
+
+  /// Valid at least until another block's are asked for.
+  virtual Parameters get(Backend& backend, const Block& block, int unit) = 0;
+};
+
+/// The stream of one named tensor outside the blocks, such as a stack's input.
+enum class Outside {
+  encoder_input,
+  decoder_input,
+  head,
+  labels,
+  encoder_positions,
+  decoder_positions
+};
+Draw draw_for(const Draw& run, Outside tensor);
+
+/// Xavier normal matrices at the scheme's gains, biases and shifts of 0, and norm gains of 1.
+void initialize(Backend& backend, const Parameters& out, const Block& block, int unit,
+                const Draw& run);
+
+/// Initial weights, drawn again whenever a block is visited. That is as fast as reading them back
+/// from memory, and takes one block's room at any depth.
+class DrawnWeights final : public Weights {
+ public:
+  DrawnWeights(Arena& arena, const Network& network, const Draw& run);
+  Parameters get(Backend& backend, const Block& block, int unit) override;
+
+ private:
+  Draw run_;
+  Matrix room_;
+  Index block_held_ = -1;
+  std::vector<bool> unit_held_;
+};
+
+/// A place for every parameter: given or trained weights, or an optimizer's moments.
+class StoredWeights final : public Weights {
+ public:
+  StoredWeights(Arena& arena, const Network& network);
+  Parameters get(Backend& backend, const Block& block, int unit) override;
+
+ private:
+  Network::Layout layout_;
+  Matrix room_;
+};
+
+/// The elements that the largest unit's parameters take.
+Index largest_unit(const Network& network);
+
+}  // namespace deepnorm
