@@ -25,3 +25,9 @@ set_source_files_properties(backend/simd/simd.cpp backend/reference/reference.cp
                             PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 deepnorm_library(model HOT FOLDERS model PUBLIC deepnorm::backend PRIVATE fmt::fmt)
 deepnorm_library(experiment FOLDERS experiment PUBLIC deepnorm::model PRIVATE fmt::fmt)
+deepnorm_library(report FOLDERS report PUBLIC deepnorm::experiment PRIVATE fmt::fmt)
+
+deepnorm_library(sim FOLDERS cli/sim PUBLIC deepnorm::cli deepnorm::report)
+add_executable(deepnorm-sim cli/sim/main.cpp)
+target_link_libraries(deepnorm-sim PRIVATE deepnorm::sim)
+deepnorm_configure(deepnorm-sim)

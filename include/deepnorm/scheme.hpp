@@ -79,5 +79,7 @@ const std::vector<Scheme>& built_in_schemes();
 const Scheme* find_scheme(std::string_view name);
 /// As find_scheme, but throws an InputError that lists the choices.
 const Scheme& scheme_named(std::string_view name);
+/// Whether it equals a built-in scheme, in name and in every rule.
+bool is_built_in(const Scheme& scheme);
 
 }  // namespace deepnorm

@@ -68,6 +68,18 @@ std::vector<std::int64_t> default_ladder(const Model& model) {
   return depths;
 }
 
+std::vector<std::int64_t> trials_of_shard(const ProbeResult& result, std::size_t series,
+                                          std::size_t point, const Shard& shard) {
+  const std::int64_t trials = result.settings.trials;
+  const auto dealt = static_cast<std::int64_t>(point * result.series.size() + series) * trials;
+  std::vector<std::int64_t> own;
+  for (std::int64_t trial = (shard.index - 1 - dealt % shard.count + shard.count) % shard.count;
+       trial < trials; trial += shard.count) {
+    own.push_back(trial);
+  }
+  return own;
+}
+
 ProbeResult plan_probe(ProbeSettings settings, bool is_verification) {
   require_sound(settings, is_verification);
   const Model model = settings.simulation.model;

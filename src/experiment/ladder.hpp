@@ -10,13 +10,15 @@ inline Spellings spellings(Verdict) { return {"bounded", "grows", "inconclusive"
 /// The result of these settings before any trial has run. Throws InputError if they are bad.
 ProbeResult plan_probe(ProbeSettings settings, bool is_verification);
 
-/// Which shard, from 1, runs a trial. Trials are dealt in turn, so each shard gets its part of
-/// every depth.
-inline std::int64_t shard_of(const ProbeResult& result, std::size_t series, std::size_t point,
-                             std::int64_t trial, std::int64_t shards) {
-  const auto points_before = static_cast<std::int64_t>(point * result.series.size() + series);
-  return (points_before * result.settings.trials + trial) % shards + 1;
-}
+/// A shard's trials of one point. Trials are dealt in turn, so each shard gets its part of every
+/// depth.
+std::vector<std::int64_t> trials_of_shard(const ProbeResult& result, std::size_t series,
+                                          std::size_t point, const Shard& shard);
+
+/// Why a real step of `learning_rate` mismeasured a complete point, with the remedy; empty if it
+/// did not.
+std::string doubt_about_step(const std::vector<Point>& points, std::optional<double> learning_rate,
+                             Precision precision);
 
 /// The verdict on complete points. `learning_rate` is that of a real step.
 Judgement judge(const std::vector<Point>& points, std::optional<double> learning_rate,

@@ -94,17 +94,15 @@ class ProbeRun {
 
   /// Shallow points come first, so a run that is stopped has some that are complete.
   void plan_points() {
-    const std::int64_t shard = result_.shard.value_or(Shard{}).index;
-    const std::int64_t trials = result_.settings.trials;
     for (std::size_t point = 0; point < result_.settings.depths.size(); ++point) {
       for (std::size_t series = 0; series < result_.series.size(); ++series) {
-        const std::int64_t first =
-            (shard - shard_of(result_, series, point, 0, shards_) + shards_) % shards_;
-        if (first >= trials) continue;
+        const std::vector<std::int64_t> own =
+            trials_of_shard(result_, series, point, result_.shard.value_or(Shard{}));
+        if (own.empty()) continue;
         plans_.push_back({.recipe = &result_.series[series].recipe,
                           .point = &result_.series[series].points[point],
-                          .first_trial = first,
-                          .trials = (trials - first + shards_ - 1) / shards_});
+                          .first_trial = own.front(),
+                          .trials = std::ssize(own)});
       }
     }
   }

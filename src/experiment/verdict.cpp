@@ -34,16 +34,32 @@ struct Sample {
   }
 };
 
+std::string drowning_of(const Sample& sample, std::optional<double> learning_rate,
+                        Precision precision) {
+  if (!learning_rate || precision != Precision::float32) return {};
+  const double move = sample.least_rate * *learning_rate;
+  if (move >= drowned_below) return {};
+  return fmt::format(
+      "A step moved the output by only {:.2g}, which drowns in float32's rounding. Raise --lr, "
+      "leave it out, or use --precision float64.",
+      move);
+}
+
+std::string saturation_of(const Sample& sample, std::optional<double> learning_rate) {
+  const double move = sample.greatest_rate * learning_rate.value_or(0);
+  if (move <= saturated_above) return {};
+  return fmt::format(
+      "A step moved the normalized output by {:.2g}, so it is saturated and the rate reads too "
+      "low. "
+      "Lower --lr, or leave it out.",
+      move);
+}
+
 /// Why the slope cannot be trusted, with the remedy; empty if it can.
 std::string doubt_about(const Sample& sample, std::optional<double> learning_rate,
                         Precision precision) {
-  if (learning_rate && precision == Precision::float32 &&
-      sample.least_rate * *learning_rate < drowned_below) {
-    return fmt::format(
-        "A step moved the output by only {:.2g}, which drowns in float32's rounding. Raise --lr, "
-        "leave it out, or use --precision float64.",
-        sample.least_rate * *learning_rate);
-  }
+  if (std::string doubt = drowning_of(sample, learning_rate, precision); !doubt.empty())
+    return doubt;
   if (sample.least_rate == 0) {
     return "A rate is 0, so there is no slope. Use a larger --width, gains above 0, or --precision "
            "float64.";
@@ -56,6 +72,16 @@ std::string doubt_about(const Sample& sample, std::optional<double> learning_rat
 }
 
 }  // namespace
+
+std::string doubt_about_step(const std::vector<Point>& points, std::optional<double> learning_rate,
+                             Precision precision) {
+  Sample sample;
+  for (const Point& point : points) {
+    for (const auto& trial : point.trials) sample.add(point, trial.value().rate);
+  }
+  const std::string drowning = drowning_of(sample, learning_rate, precision);
+  return drowning.empty() ? saturation_of(sample, learning_rate) : drowning;
+}
 
 Judgement judge(const std::vector<Point>& points, std::optional<double> learning_rate,
                 Precision precision) {
@@ -77,7 +103,7 @@ Judgement judge(const std::vector<Point>& points, std::optional<double> learning
   judgement.slope_interval = fit->interval;
   if (!judgement.note.empty()) return judgement;
 
-  const double largest_move = sample.greatest_rate * learning_rate.value_or(0);
+  const std::string saturation = saturation_of(sample, learning_rate);
   if (fit->interval.low > slope_threshold) {
     judgement.verdict = Verdict::grows;
   } else if (fit->interval.high >= slope_threshold) {
@@ -85,11 +111,8 @@ Judgement judge(const std::vector<Point>& points, std::optional<double> learning
         "The slope's interval holds the threshold, {}. More --trials, or deeper --depths, would "
         "settle it.",
         slope_threshold);
-  } else if (largest_move > saturated_above) {
-    judgement.note = fmt::format(
-        "A step moved the normalized output by {:.2g}, so it is saturated and only looks flat. "
-        "Lower --lr, or leave it out.",
-        largest_move);
+  } else if (!saturation.empty()) {
+    judgement.note = saturation;
   } else {
     judgement.verdict = Verdict::bounded;
     if (fit->slope < vanishing_slope) {

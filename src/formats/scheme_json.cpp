@@ -151,8 +151,11 @@ Scheme load_scheme(const std::string& name_or_path) {
                        std::filesystem::is_regular_file(name_or_path, ignored);
   if (find_scheme(name_or_path) != nullptr || !is_path) return scheme_named(name_or_path);
   const Json document = read_json_file(name_or_path, max_scheme_file_bytes);
-  return read_scheme(JsonField(document, in_quotes(name_or_path)),
-                     std::filesystem::path(name_or_path).stem());
+  Scheme scheme = read_scheme(JsonField(document, in_quotes(name_or_path)),
+                              std::filesystem::path(name_or_path).stem());
+  // An edited copy of a built-in scheme must not pass for it in the output.
+  if (find_scheme(scheme.name) != nullptr && !is_built_in(scheme)) scheme.name += " (edited)";
+  return scheme;
 }
 
 }  // namespace deepnorm

@@ -68,6 +68,11 @@ const Scheme* find_scheme(std::string_view name) {
   return nullptr;
 }
 
+bool is_built_in(const Scheme& scheme) {
+  const Scheme* namesake = find_scheme(scheme.name);
+  return namesake != nullptr && *namesake == scheme;
+}
+
 const Scheme& scheme_named(std::string_view name) {
   if (const Scheme* scheme = find_scheme(name)) return *scheme;
   std::vector<std::string> names;
