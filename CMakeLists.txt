@@ -6,6 +6,7 @@ project(deepnorm VERSION ${version} LANGUAGES CXX
         DESCRIPTION "Derives DeepNorm's constants and measures the bound on a training step")
 
 option(DEEPNORM_TESTS "Build the tests and the benchmark" ${PROJECT_IS_TOP_LEVEL})
+set(DEEPNORM_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO if there is a toolkit")
 option(DEEPNORM_WERROR "Treat warnings as errors" OFF)
 option(DEEPNORM_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 
@@ -17,6 +18,7 @@ if(PROJECT_IS_TOP_LEVEL)
   set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 endif()
 
+include(.cmake/cuda.cmake)
 include(.cmake/targets.cmake)
 add_subdirectory(src)
 if(DEEPNORM_TESTS)

@@ -23,14 +23,16 @@ function(deepnorm_configure target)
   target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${options}>")
 endfunction()
 
-# deepnorm_library(name [HOT] FOLDERS ... [PUBLIC ...] [PRIVATE ...]): the .cpp files of some
-# folders, as the static library deepnorm::name.
+# deepnorm_library(name [HOT] [FOLDERS ...] [SOURCES ...] [PUBLIC ...] [PRIVATE ...]): the .cpp
+# files of some folders, as the static library deepnorm::name.
 function(deepnorm_library name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "HOT" "" "FOLDERS;PUBLIC;PRIVATE")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "HOT" "" "FOLDERS;SOURCES;PUBLIC;PRIVATE")
   list(TRANSFORM arg_FOLDERS APPEND /*.cpp)
-  file(GLOB sources CONFIGURE_DEPENDS ${arg_FOLDERS})
+  if(arg_FOLDERS)
+    file(GLOB sources CONFIGURE_DEPENDS ${arg_FOLDERS})
+  endif()
   list(FILTER sources EXCLUDE REGEX "/main\\.cpp$")
-  add_library(deepnorm_${name} STATIC ${sources})
+  add_library(deepnorm_${name} STATIC ${sources} ${arg_SOURCES})
   add_library(deepnorm::${name} ALIAS deepnorm_${name})
   set_target_properties(deepnorm_${name} PROPERTIES EXPORT_NAME ${name})
   target_include_directories(deepnorm_${name} PUBLIC

@@ -17,9 +17,23 @@ find_package(Eigen3 REQUIRED NO_MODULE)
 find_package(hwy REQUIRED)
 find_package(Threads REQUIRED)
 
-deepnorm_library(backend HOT FOLDERS backend backend/reference backend/simd backend/cuda
+if(deepnorm_has_cuda)
+  deepnorm_library(cuda SOURCES backend/cuda/cuda.cu backend/cuda/cublas.cpp
+                   PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
+  set_target_properties(deepnorm_cuda PROPERTIES CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY None)
+  target_compile_definitions(deepnorm_cuda PRIVATE
+                             DEEPNORM_CUBLAS_FOLDER="${CUDAToolkit_LIBRARY_DIR}")
+  if(DEEPNORM_WERROR)
+    target_compile_options(deepnorm_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Werror=all-warnings>)
+  endif()
+else()
+  deepnorm_library(cuda SOURCES backend/cuda/not_built.cpp)
+endif()
+
+deepnorm_library(backend HOT FOLDERS backend backend/reference backend/simd
                  PUBLIC deepnorm::formats
-                 PRIVATE fmt::fmt hwy::hwy Threads::Threads $<BUILD_INTERFACE:Eigen3::Eigen>)
+                 PRIVATE deepnorm::cuda fmt::fmt hwy::hwy Threads::Threads
+                         $<BUILD_INTERFACE:Eigen3::Eigen>)
 # Highway compiles simd.cpp once for each instruction set, and nothing else may share its flags.
 set_source_files_properties(backend/simd/simd.cpp backend/reference/reference.cpp
                             PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

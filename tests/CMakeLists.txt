@@ -5,7 +5,7 @@ file(GLOB support CONFIGURE_DEPENDS support/*.cpp)
 add_library(test_support STATIC ${support})
 deepnorm_configure(test_support)
 target_include_directories(test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(test_support PUBLIC deepnorm::formats fmt::fmt Catch2::Catch2)
+target_link_libraries(test_support PUBLIC deepnorm::report fmt::fmt Catch2::Catch2)
 target_compile_definitions(test_support PRIVATE
     DEEPNORM_ROOT="${PROJECT_SOURCE_DIR}" DEEPNORM_BIN="$<TARGET_FILE_DIR:deepnorm-calc>"
     DEEPNORM_EMULATOR="${CMAKE_CROSSCOMPILING_EMULATOR}")
@@ -33,4 +33,26 @@ deepnorm_tests(theory)
 deepnorm_tests(formats)
 deepnorm_tests(audit LINK deepnorm::audit)
 deepnorm_tests(cli)
-add_dependencies(test_cli deepnorm-calc)
+add_dependencies(test_cli deepnorm-calc deepnorm-sim)
+deepnorm_tests(backend)
+deepnorm_tests(model)
+deepnorm_tests(experiment SLOW)
+deepnorm_tests(report)
+
+# The CUDA source, compiled as plain C++ against a stand-in for the runtime and for cuBLAS. The
+# test's own copy of the back end is linked first, and so replaces the library's.
+add_library(standin_cublas SHARED cuda/standin/cublas.cpp)
+deepnorm_configure(standin_cublas HOT)
+set_target_properties(standin_cublas PROPERTIES OUTPUT_NAME cublas SOVERSION 0)
+add_library(standin_cuda OBJECT cuda/standin/runtime.cpp cuda/standin/kernels.cpp
+                                ${PROJECT_SOURCE_DIR}/src/backend/cuda/cublas.cpp)
+deepnorm_configure(standin_cuda HOT)
+target_include_directories(standin_cuda PUBLIC cuda/standin PRIVATE ${PROJECT_SOURCE_DIR}/include)
+target_compile_definitions(standin_cuda PRIVATE
+                           DEEPNORM_CUBLAS_FOLDER="$<TARGET_FILE_DIR:standin_cublas>")
+deepnorm_tests(cuda LINK standin_cuda ${CMAKE_DL_LIBS})
+add_dependencies(test_cuda standin_cublas)
+
+add_test(NAME cuda-on-a-gpu
+         COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/cuda/on_a_gpu $<TARGET_FILE:deepnorm-sim>)
+set_tests_properties(cuda-on-a-gpu PROPERTIES SKIP_RETURN_CODE 77 LABELS scripts)

@@ -15,7 +15,7 @@ struct CudaStatus {
   double free_bytes = 0;
 };
 
-/// Device memory that cuBLAS and the kernels' own scratch take beside a model.
+/// Device memory that cuBLAS takes beside a model.
 constexpr double cuda_overhead_bytes = 128e6;
 
 /// The first call loads the driver and cuBLAS. Nothing else does, so start-up never pays for them.

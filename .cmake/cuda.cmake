@@ -1,0 +1,22 @@
+# Sets deepnorm_has_cuda, and enables the language if so.
+set(deepnorm_has_cuda OFF)
+if(DEEPNORM_CUDA)
+  include(CheckLanguage)
+  check_language(CUDA)
+  if(CMAKE_CUDA_COMPILER)
+    if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+      # The driver compiles the intermediate code for any GPU from Turing on.
+      set(CMAKE_CUDA_ARCHITECTURES 75-virtual 80-real)
+    endif()
+    enable_language(CUDA)
+    find_package(CUDAToolkit 11)
+    if(TARGET CUDA::cublas AND TARGET CUDA::cudart_static)
+      set(deepnorm_has_cuda ON)
+    endif()
+  endif()
+  if(NOT deepnorm_has_cuda AND NOT DEEPNORM_CUDA STREQUAL "AUTO")
+    message(FATAL_ERROR "DEEPNORM_CUDA is ${DEEPNORM_CUDA}, but there is no CUDA toolkit 11 or later "
+                        "with cuBLAS. Put nvcc on the PATH, or use -DDEEPNORM_CUDA=OFF.")
+  endif()
+endif()
+message(STATUS "deepnorm's CUDA back end: ${deepnorm_has_cuda}")

@@ -1,0 +1,85 @@
+#pragma once
+
+// Attention's pieces. A square is [head·length + key position][query token].
+
+#include <cmath>
+
+#include "backend/cuda/launch.cuh"
+
+namespace deepnorm::gpu {
+
+struct Heads {
+  Index width;
+  Index length;
+};
+
+/// square = scale·keysᵀ·queries, within each head and sequence.
+struct Scores {
+  View square, keys, queries;
+  Heads heads;
+  float scale;
+  bool accumulates;
+
+  __device__ void operator()(Index r, Index query) const {
+    const Index key = query - query % heads.length + r % heads.length;
+    const Index first = r / heads.length * heads.width;
+    float sum = 0;
+    for (Index f = first; f < first + heads.width; ++f) sum += keys(f, key) * queries(f, query);
+    square(r, query) = scale * sum + (accumulates ? square(r, query) : 0);
+  }
+};
+
+/// out = values·square, or values·squareᵀ.
+struct Mix {
+  View out, values, square;
+  Heads heads;
+  bool transposed;
+  bool accumulates;
+
+  __device__ void operator()(Index f, Index token) const {
+    const Index position = token % heads.length;
+    const Index start = token - position;
+    const Index top = f / heads.width * heads.length;
+    float sum = 0;
+    for (Index i = 0; i < heads.length; ++i) {
+      sum += values(f, start + i) *
+             (transposed ? square(top + position, start + i) : square(top + i, token));
+    }
+    out(f, token) = sum + (accumulates ? out(f, token) : 0);
+  }
+};
+
+/// In place, with one thread for each head and query.
+struct Softmax {
+  View square;
+  Heads heads;
+  bool causal;
+
+  __device__ void operator()(Index head, Index query) const {
+    const Index top = head * heads.length;
+    const Index end = top + (causal ? query % heads.length + 1 : heads.length);
+    float greatest = square(top, query);
+    for (Index r = top + 1; r < end; ++r) greatest = fmaxf(greatest, square(r, query));
+    float total = 0;
+    for (Index r = top; r < end; ++r) total += square(r, query) = expf(square(r, query) - greatest);
+    for (Index r = top; r < top + heads.length; ++r) {
+      square(r, query) = r < end ? square(r, query) / total : 0;
+    }
+  }
+};
+
+struct SoftmaxDerivative {
+  View square, weights;
+  Heads heads;
+
+  __device__ void operator()(Index head, Index query) const {
+    const Index top = head * heads.length;
+    float mean = 0;
+    for (Index r = top; r < top + heads.length; ++r) mean += weights(r, query) * square(r, query);
+    for (Index r = top; r < top + heads.length; ++r) {
+      square(r, query) = weights(r, query) * (square(r, query) - mean);
+    }
+  }
+};
+
+}  // namespace deepnorm::gpu

@@ -1,0 +1,99 @@
+#include "backend/cuda/cuda.hpp"
+#include "cuda_runtime.h"
+#include "deepnorm/training.hpp"
+#include "support/catch.hpp"
+#include "support/simulation.hpp"
+
+namespace deepnorm::test {
+namespace {
+
+const Execution on_cuda{.backend = BackendKind::cuda};
+
+ProbeSettings tiny_probe(std::int64_t layers, std::int64_t trials) {
+  return {.simulation = {.model = Model::encoder_decoder(layers, layers),
+                         .shape = {.width = 12, .ffn = 20, .heads = 3},
+                         .batch = 2,
+                         .sequence_length = 3},
+          .trials = trials};
+}
+
+void check_same_trials(const ProbeResult& got, const ProbeResult& wanted) {
+  const Point& point = got.series[0].points[0];
+  int compared = 0;
+  for (std::size_t i = 0; i < point.trials.size(); ++i) {
+    if (!point.trials[i]) continue;
+    CHECK_CLOSE(point.trials[i]->rate, wanted.series[0].points[0].trials[i]->rate, 1e-3);
+    ++compared;
+  }
+  CHECK(compared >= 2);
+}
+
+TEST_CASE("the CUDA kernels match the reference") { check_all_kernels(*make_cuda_backend()); }
+
+TEST_CASE("the CUDA kernels match torchscale") {
+  // The stand-in is slow, and each kernel has run with every optimizer in the case above.
+  for (const std::string& name : exact_files()) {
+    check_exact_file(name, *make_cuda_backend(), 1e-3, Tape::everything,
+                     name == "encdec-deepnorm" ? Steps::every : Steps::two);
+  }
+}
+
+TEST_CASE("a batch of trials on CUDA equals the same trials on the CPU, also as a shard") {
+  ProbeSettings settings = tiny_probe(1, 4);
+  check_same_trials(measure(settings, on_cuda), measure(settings));
+  settings.simulation.optimizer = Optimizer::lamb;
+  settings.simulation.shape.activation = Activation::swiglu;
+  settings.simulation.shape.norm = Norm::rmsnorm;
+  settings.learning_rate = 1e-2;
+  check_same_trials(measure(settings, on_cuda, {}, Shard{2, 2}), measure(settings));
+}
+
+TEST_CASE("launches do not grow with the trials, nor copies with the depth") {
+  const auto counts = [](std::int64_t layers, std::int64_t trials) {
+    standin::device = {};
+    measure(tiny_probe(layers, trials), on_cuda);
+    return standin::device;
+  };
+  const standin::Device base = counts(1, 1);
+  CHECK(counts(1, 3).launches == base.launches);
+  CHECK(counts(3, 1).copies == base.copies);
+}
+
+TEST_CASE("device memory is budgeted") {
+  const ProbeSettings settings = tiny_probe(1, 3);
+  standin::device = {};
+  measure(settings, on_cuda);
+  const std::size_t unlimited = standin::device.peak_bytes;
+  standin::device = {};
+  Execution tight = on_cuda;
+  tight.max_memory = cuda_overhead_bytes + static_cast<double>(unlimited) / 2;
+  check_same_trials(measure(settings, tight), measure(settings));
+  CHECK(standin::device.peak_bytes <= unlimited / 2);
+  CHECK_REFUSED(measure(tiny_probe(100'000'000, 1), on_cuda), "greatest depth that fits");
+}
+
+TEST_CASE("training on CUDA follows the CPU") {
+  TrainingSettings settings(Model::decoder_only(1));
+  settings.simulation.shape = {.width = 8, .ffn = 8};
+  settings.simulation.batch = settings.simulation.sequence_length = 2;
+  settings.steps = 3;
+  settings.learning_rate = 1e-2;
+  const TrainingRun got = train(settings, on_cuda).runs[0];
+  const TrainingRun wanted = train(settings).runs[0];
+  CHECK_CLOSE(got.losses.at(2), wanted.losses.at(2), 1e-4);
+  CHECK_CLOSE(got.first_update(), wanted.first_update(), 1e-3);
+}
+
+TEST_CASE("a failed CUDA call is an error that names it, and auto stays on the CPU") {
+  CHECK(measure(tiny_probe(1, 1)).backend.kind == BackendKind::simd);
+  standin::device = {.discovery = cudaErrorInsufficientDriver};
+  CHECK_REFUSED(measure(tiny_probe(1, 1), on_cuda), "no NVIDIA driver");
+  standin::device = {.discovery = cudaErrorNoDevice};
+  CHECK_REFUSED(measure(tiny_probe(1, 1), on_cuda), "no NVIDIA GPU");
+  standin::device = {.launch = cudaErrorInvalidValue};
+  CHECK_REFUSED(measure(tiny_probe(1, 1), on_cuda), "could not launch a kernel");
+  standin::device = {};
+}
+
+}  // namespace
+}  // namespace deepnorm::test

@@ -1,0 +1,215 @@
+#include "deepnorm/training.hpp"
+
+#include <numeric>
+
+#include "backend/reference/reference.hpp"
+#include "backend/transfer.hpp"
+#include "experiment/diagnosis.hpp"
+#include "experiment/trainer.hpp"
+#include "model/gradient.hpp"
+#include "support/catch.hpp"
+#include "support/simulation.hpp"
+
+namespace deepnorm {
+namespace {
+
+/// A tiny trainer in float64, with each tensor and its learning-rate multiplier.
+struct TinyTrainer {
+  TinyTrainer(const Model& model, const Recipe& recipe, Optimizer optimizer)
+      : arch(model.arch()),
+        network(model, derive(model, recipe),
+                {{4, 3, 2, Activation::gelu}, 1, stack_sequence_length(arch, 3)}),
+        memory(backend->allocate(room)),
+        arena(memory.get(), room, 1),
+        trainer(arena, network, optimizer, Trained::all, Tape::values) {
+    REQUIRE(arena.size() <= room);
+    trainer.initialize(*backend, {.key = 5}, [&](const Frame& frame) {
+      for (int unit = 0; unit < frame.units(); ++unit) {
+        for (const Part part : {Part::weight, Part::bias}) {
+          const Group group = frame.unit(unit).group[part];
+          tensors.emplace_back(part_of(frame.parameters(unit), part),
+                               frame.block.constants->lr_multiplier[optimizer][group]);
+        }
+      }
+    });
+    for (const Matrix& table : trainer.tables()) tensors.emplace_back(table, 1);
+  }
+
+  [[nodiscard]] ReversalBatch batch(std::int64_t step) const {
+    return reversal_batch(arch, 1, 3, 6, step);
+  }
+  std::vector<double> output(const ReversalBatch& of) {
+    return values_of(*backend, trainer.evaluate(*backend, of, [](const Frame&) {}));
+  }
+  double loss(std::int64_t step) {
+    output(batch(step));
+    return trainer.score(*backend, batch(step));
+  }
+
+  std::vector<double> numerical_gradient(const Matrix& tensor, std::int64_t step) {
+    std::vector<double> values = values_of(*backend, tensor);
+    std::vector<double> gradient;
+    for (double& value : values) {
+      const double before = value;
+      const auto loss_at = [&](double distance) {
+        value = before + distance;
+        backend->upload(tensor, values.data());
+        return loss(step);
+      };
+      const double slope = (loss_at(1e-5) - loss_at(-1e-5)) / 2e-5;
+      // Adam would magnify the rounding in a gradient that is really 0, such as a key bias's.
+      gradient.push_back(std::abs(slope) < 1e-10 ? 0 : slope);
+      value = before;
+    }
+    backend->upload(tensor, values.data());
+    return gradient;
+  }
+
+  static constexpr Index room = 20'000;
+  Arch arch;
+  std::unique_ptr<Backend> backend = make_reference_backend(Precision::float64);
+  Network network;
+  Memory memory;
+  Arena arena;
+  Trainer trainer;
+  std::vector<std::pair<Matrix, double>> tensors;
+};
+
+double length_of(const std::vector<double>& v) {
+  return std::sqrt(std::inner_product(v.begin(), v.end(), v.begin(), 0.0));
+}
+
+/// The optimizers as their papers state them, on plain numbers.
+struct TextbookOptimizer {
+  std::vector<double> m;
+  std::vector<double> v;
+
+  std::vector<double> stepped(Optimizer kind, std::vector<double> weights, std::vector<double> g,
+                              double t, double rate) {
+    m.resize(g.size());
+    v.resize(g.size());
+    for (std::size_t i = 0; i < g.size() && kind != Optimizer::sgd; ++i) {
+      m[i] = 0.9 * m[i] + 0.1 * g[i];
+      v[i] = 0.98 * v[i] + 0.02 * g[i] * g[i];
+      g[i] = m[i] / (1 - std::pow(0.9, t)) / (std::sqrt(v[i] / (1 - std::pow(0.98, t))) + 1e-8);
+    }
+    if (kind == Optimizer::lamb && length_of(weights) > 0 && length_of(g) > 0) {
+      rate *= length_of(weights) / length_of(g);
+    }
+    for (std::size_t i = 0; i < g.size(); ++i) weights[i] -= rate * g[i];
+    return weights;
+  }
+};
+
+TEST_CASE("several steps match textbook optimizers on numerical gradients", "[slow]") {
+  constexpr double rate = 0.01;
+  const Model model = Model::encoder_decoder(1, 1);
+  const Recipe recipe{.base = Model::encoder_decoder(2, 3)};
+  for (const Optimizer optimizer : every<Optimizer>()) {
+    CAPTURE(name_of(optimizer));
+    TinyTrainer real(model, recipe, optimizer);
+    TinyTrainer twin(model, recipe, optimizer);
+    std::vector<TextbookOptimizer> states(twin.tensors.size());
+    for (std::int64_t step = 1; step <= 4; ++step) {
+      real.loss(step);
+      real.trainer.descend(*real.backend, step, rate, [](const Block&) { return Matrix{}; });
+      std::vector<std::vector<double>> next;
+      for (const auto& [tensor, multiplier] : twin.tensors) {
+        next.push_back(states[next.size()].stepped(optimizer, values_of(*twin.backend, tensor),
+                                                   twin.numerical_gradient(tensor, step),
+                                                   static_cast<double>(step), rate * multiplier));
+      }
+      for (std::size_t i = 0; i < next.size(); ++i) {
+        twin.backend->upload(twin.tensors[i].first, next[i].data());
+        std::vector<double> error = values_of(*real.backend, real.tensors[i].first);
+        for (std::size_t j = 0; j < error.size(); ++j) error[j] -= next[i][j];
+        CHECK(length_of(error) < rate / 1000);
+      }
+    }
+  }
+}
+
+TEST_CASE("the task is to reverse, and a decoder is fed the answers so far") {
+  const ReversalBatch both = reversal_batch(Arch::encdec, 1, 3, 6, 1);
+  const std::vector<int>& s = both.inputs[Side::encoder];
+  CHECK(both.answers == std::vector{s[2], s[1], s[0]});
+  CHECK(both.inputs[Side::decoder] == std::vector{16, s[2], s[1]});
+  const ReversalBatch single = reversal_batch(Arch::decoder, 1, 3, 6, 1);
+  CHECK(single.inputs[Side::decoder] == std::vector{s[0], s[1], s[2], 16, s[2], s[1]});
+  CHECK(single.answers == std::vector{-1, -1, -1, s[2], s[1], s[0]});
+  CHECK(reversal_batch(Arch::encdec, 1, 3, 6, 2).answers != both.answers);
+}
+
+TEST_CASE("the decoder cannot see the answers ahead") {
+  for (const Model& model : {Model::decoder_only(2), Model::encoder_decoder(2, 2)}) {
+    TinyTrainer tiny(model, {}, Optimizer::sgd);
+    ReversalBatch batch = tiny.batch(1);
+    const std::vector<double> before = tiny.output(batch);
+    std::vector<int>& fed = batch.inputs[Side::decoder];
+    fed.back() = (fed.back() + 1) % task_symbols;
+    const std::vector<double> after = tiny.output(batch);
+    for (std::size_t i = 0; i < after.size(); ++i) {
+      CHECK((after[i] == before[i]) == (i % fed.size() + 1 < fed.size()));
+    }
+  }
+}
+
+TEST_CASE("a loss that is not finite ends that scheme's run, and the others go on") {
+  TrainingSettings settings(Model::encoder_only(6));
+  const Scheme exploding{.name = "x", .placement = Placement::pre, .alpha = {.coefficient = 1e4}};
+  settings.simulation.recipes = {{.scheme = exploding}, {}};
+  settings.steps = 2;
+  const TrainingResult result = train(settings);
+  CHECK(result.runs[0].diagnosis == Diagnosis::diverged);
+  CHECK(result.runs[0].diverged_at == 1);
+  CHECK(result.runs[1].losses.size() == 2);
+}
+
+TEST_CASE("warm-up scales the first step") {
+  TrainingSettings settings(Model::encoder_only(1));
+  settings.steps = 1;
+  settings.warmup = 4;
+  const double warmed = train(settings).runs[0].first_update();
+  settings.warmup = 0;
+  settings.learning_rate /= 4;
+  CHECK(train(settings).runs[0].first_update() == warmed);
+}
+
+TEST_CASE("threads and memory change no bit of training", "[slow]") {
+  TrainingSettings settings(Model::encoder_decoder(20, 20));
+  settings.steps = 3;
+  // The weights and moments take 22 MB, and the tape would take 10 more.
+  const TrainingRun tight = train(settings, {.threads = 2, .max_memory = 45e6}).runs[0];
+  const TrainingRun plain = train(settings, {.threads = 1}).runs[0];
+  CHECK(tight.losses == plain.losses);
+  CHECK(tight.snapshots.back().gradient_norms == plain.snapshots.back().gradient_norms);
+  CHECK(tight.snapshots.back().norm_inputs == plain.snapshots.back().norm_inputs);
+}
+
+TEST_CASE("a shallow Post-LN stack learns in every architecture, so the task is fair", "[slow]") {
+  for (const Model& model :
+       {Model::encoder_decoder(2, 2), Model::encoder_only(2), Model::decoder_only(2)}) {
+    TrainingSettings settings(model);
+    settings.simulation.recipes = {{.scheme = scheme_named("postln")}};
+    CAPTURE(title_of(model));
+    CHECK(train(settings).runs[0].diagnosis == Diagnosis::learned);
+  }
+}
+
+TEST_CASE("at 18 + 18 layers, Post-LN stalls and DeepNorm learns", "[slow]") {
+  TrainingSettings settings(Model::encoder_decoder(18, 18));
+  settings.simulation.recipes = {{.scheme = scheme_named("postln")}, {}};
+  const TrainingResult result = train(settings);
+  const TrainingRun& postln = result.runs[0];
+  const TrainingRun& deepnorm = result.runs[1];
+  CHECK(postln.diagnosis == Diagnosis::stalled);
+  CHECK(deepnorm.diagnosis == Diagnosis::learned);
+  CHECK(postln.first_update() > 4 * deepnorm.first_update());
+  const std::vector<double>& gradients = postln.snapshots.back().gradient_norms;
+  CHECK(gradients.front() < gradients.back() / 1000);
+  // At first a branch adds little, so the norm's input is α times a stream of size 1.
+  CHECK_CLOSE(deepnorm.snapshots.front().norm_inputs.back(), std::pow(54, 0.25), 0.02);
+}
+
+}  // namespace
+}  // namespace deepnorm
