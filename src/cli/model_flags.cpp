@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "cli/config_flag.hpp"
 #include "cli/output.hpp"
 #include "deepnorm/error.hpp"
 #include "deepnorm/growth.hpp"
@@ -68,6 +69,43 @@ Pattern one_sublayer_each(const Pattern& pattern) {
   return flat;
 }
 
+/// `layers_of` and `pattern_of` are asked only for what no flag gives.
+Model read_stacks(const Arguments& arguments, Arch arch,
+                  const std::function<std::int64_t(Side)>& layers_of,
+                  const std::function<Pattern(Side)>& pattern_of) {
+  if (arch == Arch::encdec && arguments.has("--sublayers")) {
+    throw InputError(
+        "--sublayers is for a single stack. With --arch encdec, give -N and -M, with "
+        "--encoder-pattern and --decoder-pattern.");
+  }
+  Model model;
+  for (const Side side : sides_of(arch)) {
+    const std::optional<std::int64_t> given = read_layers(arguments, arch, side);
+    const std::int64_t layers = given ? *given : layers_of(side);
+    const auto text = arguments.text(flag_for(arguments, arch, side, "pattern"));
+    const Pattern pattern = text ? parse_pattern(*text) : pattern_of(side);
+    model.stacks[side] =
+        Stack{arguments.has("--sublayers") ? one_sublayer_each(pattern) : pattern, layers};
+  }
+  model.validate();
+  report_config(arguments);
+  return model;
+}
+
+void note_changed_residual(ModelConfig& config, const Model& model, const Scheme& scheme) {
+  if (scheme.placement != Placement::post) return;
+  for (const Side side : model.sides()) {
+    const std::optional<bool> post_norm = config.says("post_norm", side);
+    if (post_norm.value_or(false)) continue;
+    note_once(fmt::format(
+        "{} {} changes its residual connection to LN(alpha * x + f(x)), so these constants are for "
+        "a new model of this size, and not for existing weights.",
+        post_norm ? "as published, this model is not post-norm."
+                  : "the file does not say where the norm sits. Unless the model is post-norm,",
+        scheme.name == "deepnorm" ? "DeepNorm" : scheme.name));
+  }
+}
+
 Model read_base(const Arguments& arguments, const Model& model) {
   const std::vector<std::int64_t> depths = arguments.wholes("--base-layers", 1, max_layers);
   if (depths.size() > model.sides().size()) {
@@ -86,7 +124,10 @@ Model read_base(const Arguments& arguments, const Model& model) {
 
 FlagGroup model_flags() {
   return {"Model",
-          {{"--arch", "NAME", "encoder, decoder or encdec (also bert, gpt, t5)."},
+          {{"--config", "FILE",
+            "A model's config.json or its folder, or a torchscale or fairseq configuration as "
+            "JSON. Flags win over the file."},
+           {"--arch", "NAME", "encoder, decoder or encdec (also bert, gpt, t5)."},
            {"-N,--encoder-layers", "N", "The encoder's layers, from 1 to 1000000000."},
            {"-M,--decoder-layers", "M", "The decoder's layers. A single stack takes -N or -M."},
            {"--layers", "L", "The layers of every stack."},
@@ -116,41 +157,41 @@ FlagGroup recipe_flags() {
            {"--decoder-beta", "X", "Your own beta for the decoder."}}};
 }
 
-FlagGroup shape_flags(const Shape& defaults) {
-  return {
-      "Shape",
-      {{"--width", "D", fmt::format("The model's width. Default: {}.", defaults.width)},
-       {"--ffn", "D", "The feed-forward width. Default: twice the width."},
-       {"--heads", "H",
-        fmt::format("Attention heads, which must divide the width. Default: {}.", defaults.heads)},
-       {"--activation", "NAME", "relu, gelu or swiglu. Default: relu."},
-       {"--norm", "NAME", "layernorm or rmsnorm. Default: layernorm."}}};
+Arch read_arch(const Arguments& arguments) {
+  if (const std::optional<Arch> arch = arguments.choice<Arch>("--arch")) return *arch;
+  if (ModelConfig* config = given_config(arguments)) return config->arch();
+  throw InputError(
+      "--arch is missing. Choose from: encoder, decoder, encdec; as in --arch encdec -N 100 -M "
+      "100. Or give --config FILE.");
 }
 
 Model read_model(const Arguments& arguments, std::optional<std::int64_t> default_depth) {
-  const std::optional<Arch> arch = arguments.choice<Arch>("--arch");
-  if (!arch) {
-    throw InputError(
-        "--arch is missing. Choose from: encoder, decoder, encdec; as in --arch encdec -N 100 -M "
-        "100.");
-  }
-  if (*arch == Arch::encdec && arguments.has("--sublayers")) {
-    throw InputError(
-        "--sublayers is for a single stack. With --arch encdec, give -N and -M, with "
-        "--encoder-pattern and --decoder-pattern.");
-  }
+  ModelConfig* config = given_config(arguments);
+  const Arch arch = read_arch(arguments);
   if (arguments.has("--encoder-layers") || arguments.has("--decoder-layers")) default_depth.reset();
-  Model model;
-  for (const Side side : sides_of(*arch)) {
-    const std::optional<std::int64_t> layers = read_layers(arguments, *arch, side);
-    if (!layers && !default_depth) refuse_missing_depth(*arch, side);
-    const auto text = arguments.text(flag_for(arguments, *arch, side, "pattern"));
-    const Pattern pattern = text ? parse_pattern(*text) : paper_pattern(*arch, side);
-    model.stacks[side] = Stack{arguments.has("--sublayers") ? one_sublayer_each(pattern) : pattern,
-                               layers ? *layers : *default_depth};
-  }
-  model.validate();
-  return model;
+  return read_stacks(
+      arguments, arch,
+      [&](Side side) {
+        if (config == nullptr && !default_depth) refuse_missing_depth(arch, side);
+        return config != nullptr ? config->layers(arch, side) : *default_depth;
+      },
+      [&](Side side) {
+        return config != nullptr ? config->pattern(arch, side) : paper_pattern(arch, side);
+      });
+}
+
+Model read_model_over(const Arguments& arguments, const Model& found) {
+  if (arguments.has("--config")) return read_model(arguments);
+  const Arch arch = arguments.choice<Arch>("--arch").value_or(found.arch());
+  const auto stack = [&](Side side) {
+    if (found.stacks[side]) return found.stack(side);
+    if (arch == Arch::encdec) refuse_missing_depth(arch, side);
+    return found.stack(found.sides().front());
+  };
+  const bool same_stacks = (arch == Arch::encdec) == (found.arch() == Arch::encdec);
+  return read_stacks(
+      arguments, arch, [&](Side side) { return stack(side).layers; },
+      [&](Side side) { return same_stacks ? stack(side).pattern : paper_pattern(arch, side); });
 }
 
 Recipe read_recipe(const Arguments& arguments, const Model& model) {
@@ -161,19 +202,11 @@ Recipe read_recipe(const Arguments& arguments, const Model& model) {
     recipe.beta[side] = arguments.positive(flag_for(arguments, model.arch(), side, "beta"));
   }
   if (arguments.has("--base-layers")) recipe.base = read_base(arguments, model);
+  if (ModelConfig* config = given_config(arguments)) {
+    note_changed_residual(*config, model, recipe.scheme);
+    report_config(arguments);
+  }
   return recipe;
-}
-
-Shape read_shape(const Arguments& arguments, const Shape& defaults) {
-  Shape shape = defaults;
-  shape.width = arguments.whole("--width", 1, max_width).value_or(shape.width);
-  if (arguments.has("--width")) shape.ffn = 2 * shape.width;
-  shape.ffn = arguments.whole("--ffn", 1, max_ffn).value_or(shape.ffn);
-  shape.heads = arguments.whole("--heads", 1, max_width).value_or(shape.heads);
-  shape.activation = arguments.choice<Activation>("--activation").value_or(shape.activation);
-  shape.norm = arguments.choice<Norm>("--norm").value_or(shape.norm);
-  shape.validate();
-  return shape;
 }
 
 std::vector<std::string> warn_about(const Model& model, const Recipe& recipe) {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cli/command.hpp"
-#include "deepnorm/constants.hpp"
+#include "deepnorm/plan.hpp"
 
 namespace deepnorm {
 
@@ -11,10 +11,20 @@ FlagGroup recipe_flags();
 /// --width, --ffn, --heads, --activation and --norm.
 FlagGroup shape_flags(const Shape& defaults = {});
 
-/// `default_depth` serves when no flag gives one; without it, a missing depth is an error.
+/// In all of these, a flag wins over --config, and the keys used are noted on standard error.
+Arch read_arch(const Arguments& arguments);
+/// `default_depth` serves without a depth flag or --config; without it, that is an error.
 Model read_model(const Arguments& arguments, std::optional<std::int64_t> default_depth = {});
+/// Without --config, `found` gives all that no flag does.
+Model read_model_over(const Arguments& arguments, const Model& found);
 Recipe read_recipe(const Arguments& arguments, const Model& model);
 Shape read_shape(const Arguments& arguments, const Shape& defaults = {});
+/// Takes the activation and the norm from --config, but none of its sizes.
+Shape read_small_shape(const Arguments& arguments, const Shape& defaults);
+/// One stack's true sizes, with --kv-heads and --head-size.
+Sizes read_sizes(const Arguments& arguments, Side side);
+/// A sentence for each thing in --config that the simulator cannot model, and what it runs instead.
+std::vector<std::string> simulation_caveats(const Arguments& arguments);
 
 /// Warns on standard error where the recipe is known not to hold, and returns those warnings.
 std::vector<std::string> warn_about(const Model& model, const Recipe& recipe);

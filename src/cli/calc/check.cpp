@@ -4,6 +4,7 @@
 
 #include "cli/calc/answer.hpp"
 #include "cli/calc/commands.hpp"
+#include "cli/config_flag.hpp"
 #include "cli/model_flags.hpp"
 #include "cli/output.hpp"
 #include "formats/table.hpp"
@@ -53,8 +54,9 @@ Exit run_check(const Arguments& arguments) {
   const Model model = read_model(arguments);
   const Recipe recipe = read_recipe(arguments, model);
   const std::vector<ConstantFinding> findings = check_constants(model, recipe);
-  print(arguments.has("--json") ? check_json(model, recipe, findings).dump()
-                                : check_text(model, recipe, findings));
+  Json json = check_json(model, recipe, findings);
+  add_config_json(arguments, json);
+  print(arguments.has("--json") ? json.dump() : check_text(model, recipe, findings));
   return findings.empty() ? Exit::done : Exit::failed;
 }
 

@@ -6,5 +6,9 @@ namespace deepnorm {
 
 Command constants_command();
 Command check_command();
+Command plan_command();
+
+/// --base-init, whose help begins with `purpose`.
+Flag base_init_flag(const std::string& purpose);
 
 }  // namespace deepnorm

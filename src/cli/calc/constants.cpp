@@ -2,6 +2,7 @@
 
 #include "cli/calc/answer.hpp"
 #include "cli/calc/commands.hpp"
+#include "cli/config_flag.hpp"
 #include "cli/model_flags.hpp"
 #include "cli/output.hpp"
 #include "formats/table.hpp"
@@ -23,6 +24,7 @@ Exit run_constants(const Arguments& arguments) {
     Json json = answer_json(answer);
     json["warnings"] = warn_about(model, recipe);
     if (!steps.empty()) json["explanation"] = steps;
+    add_config_json(arguments, json);
     print(json.dump());
     return Exit::done;
   }

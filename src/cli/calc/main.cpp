@@ -2,5 +2,6 @@
 
 int main(int argc, char** argv) {
   using namespace deepnorm;
-  return run_program("deepnorm-calc", {constants_command(), check_command()}, argc, argv);
+  return run_program("deepnorm-calc", {constants_command(), check_command(), plan_command()}, argc,
+                     argv);
 }

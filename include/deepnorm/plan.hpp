@@ -1,0 +1,86 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "deepnorm/constants.hpp"
+
+namespace deepnorm {
+
+/// The sizes of one stack's matrices. Unlike a Shape, heads · head_size need not be the width.
+struct Sizes {
+  std::int64_t width = 0;
+  std::int64_t ffn = 0;
+  std::int64_t heads = 0;
+  /// Key and value heads: fewer than `heads` if they are grouped.
+  std::int64_t kv_heads = 0;
+  std::int64_t head_size = 0;
+  /// The feed-forward branch has a gate matrix, as SwiGLU has.
+  bool gated = false;
+
+  bool operator==(const Sizes&) const = default;
+};
+
+/// A weight matrix, or one slice of a fused one, and what a base initialization may depend on.
+struct Matrix {
+  Role role = Role::query;
+  /// Outputs and inputs.
+  std::int64_t rows = 0;
+  std::int64_t columns = 0;
+  /// For query, key and value: the rows of the three together.
+  std::int64_t fused_rows = 0;
+  /// 0 if it is not known.
+  std::int64_t head_size = 0;
+  /// Of its stack.
+  std::int64_t layers = 0;
+};
+
+/// How a framework draws a matrix before any gain. docs/plan.md has the formulas.
+struct BaseInit {
+  enum class Kind {
+    xavier,
+    pytorch,
+    fairseq,
+    torch_layer,
+    torch_transformer,
+    normal,
+    gpt2,
+    kaiming,
+    t5,
+    lecun
+  };
+  Kind kind = Kind::xavier;
+  /// The standard deviation of `normal` and `gpt2`.
+  double scale = 0.02;
+
+  /// Reads a name such as `fairseq` or `normal:0.02`. Throws InputError.
+  static BaseInit named(std::string_view name);
+  [[nodiscard]] std::string name() const;
+  [[nodiscard]] double deviation(const Matrix& matrix) const;
+  bool operator==(const BaseInit&) const = default;
+};
+
+/// One kind of matrix in a stack, and how to draw it.
+struct PlannedTensor {
+  Side side = Side::encoder;
+  /// q, k, v, out; the same after `cross_`; ffn, ffn_gate and ffn_out.
+  std::string name;
+  Matrix matrix;
+  /// In the top layer, where the scheme's gains differ by layer.
+  double gain = 1;
+  /// gain · √(2/(rows + columns)).
+  double deviation = 0;
+  Group group = Group::matrices;
+
+  /// U(−limit, limit) has the planned deviation.
+  [[nodiscard]] double uniform_limit() const;
+};
+
+/// Every kind of attention and feed-forward matrix in the model, stack by stack. Throws InputError
+/// if a size is not positive, or the key and value heads do not divide the heads.
+std::vector<PlannedTensor> plan_initialization(const Model& model, const Constants& constants,
+                                               const PerSide<Sizes>& sizes);
+
+}  // namespace deepnorm

@@ -1,0 +1,65 @@
+#include "audit/base_init.hpp"
+
+#include <fmt/format.h>
+
+#include <cmath>
+
+#include "deepnorm/error.hpp"
+#include "formats/numbers.hpp"
+#include "theory/text.hpp"
+
+namespace deepnorm {
+namespace {
+
+bool has_scale(BaseInit::Kind kind) {
+  return kind == BaseInit::Kind::normal || kind == BaseInit::Kind::gpt2;
+}
+
+}  // namespace
+
+BaseInit BaseInit::named(std::string_view name) {
+  const std::size_t colon = name.find(':');
+  BaseInit base{.kind = parse_name<Kind>(name.substr(0, colon), "--base-init")};
+  if (colon == std::string_view::npos) return base;
+  base.scale = parse_real(name.substr(colon + 1)).value_or(0);
+  if (!has_scale(base.kind) || base.scale < 1e-12 || base.scale > 1e12) {
+    throw InputError(fmt::format(
+        "--base-init is {}. Only normal and gpt2 take a number, their positive standard deviation, "
+        "as in normal:0.02.",
+        in_quotes(name)));
+  }
+  return base;
+}
+
+std::string BaseInit::name() const {
+  return has_scale(kind) ? fmt::format("{}:{:g}", name_of(kind), scale) : name_of(kind);
+}
+
+double BaseInit::deviation(const Matrix& matrix) const {
+  const bool is_input = is_attention_input(matrix.role);
+  const double xavier = xavier_deviation(matrix.rows, matrix.columns);
+  const double fused = xavier_deviation(matrix.fused_rows, matrix.columns);
+  const double lecun = 1 / std::sqrt(static_cast<double>(matrix.columns));
+  const double linear = lecun / std::sqrt(3.0);
+  switch (kind) {
+    case Kind::xavier: break;
+    case Kind::pytorch: return linear;
+    case Kind::fairseq:
+      return is_input ? xavier / std::sqrt(2.0) : is_feed_forward(matrix.role) ? linear : xavier;
+    case Kind::torch_layer: return is_input ? fused : linear;
+    case Kind::torch_transformer: return is_input ? fused : xavier;
+    case Kind::normal: return scale;
+    case Kind::gpt2:
+      return ends_branch(matrix.role) ? scale / std::sqrt(2 * static_cast<double>(matrix.layers))
+                                      : scale;
+    case Kind::kaiming: return lecun * std::sqrt(2.0);
+    case Kind::t5:
+      // T5 folds attention's 1/√head_size into the query.
+      if (matrix.role != Role::query || matrix.head_size == 0) return lecun;
+      return lecun / std::sqrt(static_cast<double>(matrix.head_size));
+    case Kind::lecun: return lecun;
+  }
+  return xavier;
+}
+
+}  // namespace deepnorm

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "formats/moments.hpp"
+
+namespace deepnorm {
+
+/// Of a file's header, and of an index file.
+inline constexpr std::size_t max_header_bytes = 16'000'000;
+
+struct StoredTensor {
+  std::string name;
+  std::vector<std::int64_t> shape{};
+  std::int64_t elements = 1;
+  /// Empty for integers, 8-bit floats and the like, whose values are never read.
+  std::optional<Dtype> dtype{};
+  std::string path{};
+  /// Of the first value, from the start of the file.
+  std::int64_t offset = 0;
+};
+
+/// A .safetensors file's tensors, in the order of their data, which stays on disk. Throws
+/// InputError if it is another kind of file, is cut short, or its header does not fit its data.
+std::vector<StoredTensor> read_safetensors_header(const std::string& path);
+
+/// Streams a tensor of floats through a small buffer. Its values are dealt in turn to runs of the
+/// given positive lengths, over and over, and each run has its own moments.
+std::vector<Moments> read_moments(const StoredTensor& tensor,
+                                  const std::vector<std::int64_t>& runs);
+
+}  // namespace deepnorm
