@@ -31,6 +31,6 @@ endfunction()
 
 deepnorm_tests(theory)
 deepnorm_tests(formats)
-deepnorm_tests(audit LINK deepnorm::audit)
-deepnorm_tests(cli)
+deepnorm_tests(audit SLOW LINK deepnorm::audit)
+deepnorm_tests(cli LINK deepnorm::cli)
 add_dependencies(test_cli deepnorm-calc)

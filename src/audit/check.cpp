@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "audit/beta_mistake.hpp"
 #include "deepnorm/error.hpp"
 #include "theory/names.hpp"
 #include "theory/text.hpp"
@@ -164,6 +165,19 @@ void name_mistake(const Model& model, const Recipe& rule, const Pair& given, Con
 }
 
 }  // namespace
+
+std::string beta_mistake(const Model& model, const Recipe& recipe, Side side, double measured,
+                         double tolerance) {
+  const Recipe rule{.scheme = recipe.scheme, .exact = recipe.exact};
+  std::vector<std::string> messages;
+  for (const Mistake& known : known_mistakes(model, rule, side)) {
+    const std::optional<double> beta = known.values[Constant::beta];
+    if (beta && std::abs(measured - *beta) <= tolerance * *beta) messages.push_back(known.message);
+  }
+  if (!messages.empty()) return join(messages, " Or: ");
+  const std::optional<Model> fit = depth_that_fits(model, rule, side, Constant::beta, measured);
+  return fit ? fmt::format("It would be right for about {} layers.", depth_text(*fit)) : "";
+}
 
 std::vector<ConstantFinding> check_constants(const Model& model, const Recipe& recipe) {
   if (!recipe.has_fixed_constants()) {

@@ -17,6 +17,7 @@ bool is_news(const std::string& text) {
 
 std::string key_text(const std::string& key, const Json& value) {
   const JsonField field(value, "");
+  if (field.is_array() && field.items().size() == 1) return key_text(key, field.items()[0].json());
   if (field.is_array() || field.is_object()) return key;
   const std::string text = field.is_text() ? field.text() : value.dump();
   constexpr std::size_t longest = 40;

@@ -21,6 +21,9 @@ Recipe read_recipe(const Arguments& arguments, const Model& model);
 Shape read_shape(const Arguments& arguments, const Shape& defaults = {});
 /// Takes the activation and the norm from --config, but none of its sizes.
 Shape read_small_shape(const Arguments& arguments, const Shape& defaults);
+/// A size by its flag, or else by a setting of the config.
+std::optional<std::int64_t> given_size(const Arguments& arguments, const std::string& flag,
+                                       std::string_view setting, Side side);
 /// One stack's true sizes, with --kv-heads and --head-size.
 Sizes read_sizes(const Arguments& arguments, Side side);
 /// A sentence for each thing in --config that the simulator cannot model, and what it runs instead.

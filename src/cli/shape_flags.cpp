@@ -22,14 +22,6 @@ Side leading_side(const Arguments& arguments) {
   return read_arch(arguments) == Arch::encoder ? Side::encoder : Side::decoder;
 }
 
-/// A size by its flag, or else by the config.
-std::optional<std::int64_t> given_size(const Arguments& arguments, const std::string& flag,
-                                       std::string_view setting, Side side) {
-  if (arguments.has(flag)) return arguments.whole(flag, 1, max_width);
-  ModelConfig* config = given_config(arguments);
-  return config != nullptr ? config->size(setting, side, flag) : std::nullopt;
-}
-
 void take_functions(const Arguments& arguments, Side side, Shape& shape) {
   ModelConfig* config = given_config(arguments);
   if (config == nullptr) return;
@@ -68,6 +60,13 @@ std::optional<std::int64_t> given_head_size(const Arguments& arguments, Side sid
 }
 
 }  // namespace
+
+std::optional<std::int64_t> given_size(const Arguments& arguments, const std::string& flag,
+                                       std::string_view setting, Side side) {
+  if (arguments.has(flag)) return arguments.whole(flag, 1, max_width);
+  ModelConfig* config = given_config(arguments);
+  return config != nullptr ? config->size(setting, side, flag) : std::nullopt;
+}
 
 FlagGroup shape_flags(const Shape& defaults) {
   return {

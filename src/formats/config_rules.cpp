@@ -68,15 +68,14 @@ ConfigRules::ConfigRules(const JsonField& document) : document_(document) {
     const std::optional<JsonField> part = at_path(document, name);
     if (section_.empty() && part && part->is_object()) section_ = name;
   }
-  for (const ConfigKey& found : keys(texts_of(model_families()["family_keys"]), {})) {
-    if (!family_key_ && found.value.is_text()) family_key_ = found;
-  }
-  if (!family_key_) return;
-  family_ = family_key_->value.text();
+  const std::vector<ConfigKey> names = keys(texts_of(model_families()["family_keys"]), {});
+  if (names.empty() || !names.front().value.is_text()) return;
+  family_ = names.front().value.text();
   for (char& letter : family_) letter = static_cast<char>(std::tolower(letter & 0xFF));
   for (const JsonField& rule : model_families()["rules"].items()) {
     knows_family_ = knows_family_ || lists_family(rule, family_);
   }
+  if (knows_family_) used_[names.front().path] = family_;
 }
 
 std::optional<ConfigKey> ConfigRules::key(const std::string& path) const {
@@ -109,10 +108,7 @@ std::vector<ConfigKey> ConfigRules::keys(const std::vector<std::string>& names,
 std::optional<std::vector<ConfigKey>> ConfigRules::fit(const JsonField& rule,
                                                        std::optional<Side> side) const {
   std::vector<ConfigKey> evidence;
-  if (rule.optional("types")) {
-    if (!lists_family(rule, family_)) return std::nullopt;
-    evidence.push_back(family_key_.value());
-  }
+  if (rule.optional("types") && !lists_family(rule, family_)) return std::nullopt;
   if (!rule.optional("if")) return evidence;
   for (const auto& [name, wanted] : rule["if"].members()) {
     std::vector<ConfigKey> found = keys({name}, side);

@@ -51,7 +51,6 @@ class ConfigRules {
   JsonField document_;
   std::string section_;
   std::string family_;
-  std::optional<ConfigKey> family_key_;
   bool knows_family_ = false;
   Json used_ = Json::object();
 };

@@ -1,0 +1,93 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "deepnorm/plan.hpp"
+
+namespace deepnorm {
+
+/// The most that chance adds to the risk that a right model fails, whatever its size.
+inline constexpr double audit_false_alarm = 1e-4;
+
+/// What the audit holds the weights to.
+struct AuditTarget {
+  Model model;
+  Recipe recipe{};
+  /// Attention heads by stack, or 0 to work them out. Only NeoX's layout and T5's base need them.
+  PerSide<std::int64_t> heads{};
+  /// Whether a `query_key_value` matrix is fused head by head, as it usually is.
+  bool fused_by_head = true;
+  /// The standard deviation of the bases `normal` and `gpt2`.
+  double normal_scale = 0.02;
+};
+
+struct AuditOptions {
+  /// Gets the model that names and shapes suggest. By default the target is DeepNorm for it.
+  std::function<AuditTarget(const Model& found)> target{};
+  /// Only tensors whose names begin with this are read.
+  std::string prefix{};
+  /// If it is given, no other base but Xavier is recognized.
+  std::optional<BaseInit> base{};
+  /// Fail any base but Xavier.
+  bool strict = false;
+};
+
+/// The matrices of one role and shape in one stack, taken together.
+struct AuditedRole {
+  Side side = Side::encoder;
+  /// As in a plan.
+  std::string name;
+  Matrix matrix;
+  std::int64_t count = 0;
+  /// Measured, without the few that stand out.
+  double deviation = 0;
+  BaseInit base;
+  /// The measured deviation over the base's, and what it should be.
+  double gain = 0;
+  double expected_gain = 1;
+  /// The share by which `gain` may exceed `expected_gain`.
+  double tolerance = 0;
+  bool agrees = false;
+};
+
+struct WeightFinding {
+  /// A stable name, such as "not_scaled". docs/audit.md lists them.
+  std::string cause;
+  Side side = Side::encoder;
+  std::string message;
+  std::string fix;
+  /// The roles concerned, by their names in a plan.
+  std::vector<std::string> roles{};
+  /// Names as the file has them: escape them for a terminal.
+  std::vector<std::string> tensors{};
+  /// The measured gain over the expected one, where the tensors share one.
+  std::optional<double> ratio{};
+};
+
+enum class AuditVerdict { pass, fail, inconclusive };
+
+struct WeightAudit {
+  AuditVerdict verdict = AuditVerdict::inconclusive;
+  /// Empty if no layer could be placed.
+  std::optional<AuditTarget> target;
+  /// Stored matrices that were compared.
+  std::int64_t checked = 0;
+  std::vector<AuditedRole> roles;
+  std::vector<WeightFinding> findings;
+  /// Why the verdict is inconclusive, or a pass would have been.
+  std::vector<std::string> doubts;
+  std::vector<std::string> notes;
+  std::vector<std::string> unplaced;
+  bool looks_trained = false;
+};
+
+/// Compares freshly initialized weights with the plan. Each path is a .safetensors file, an index
+/// of shards, or a folder. The values are streamed, so memory does not grow with their number.
+/// Throws InputError for a bad file.
+WeightAudit audit_weights(const std::vector<std::string>& paths, const AuditOptions& options = {});
+
+}  // namespace deepnorm

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <string>
+
+#include "deepnorm/constants.hpp"
+
+namespace deepnorm {
+
+/// The known slips, or else the depth, that would give a β within the share `tolerance` of the
+/// measured one, in words. Empty if there are none.
+std::string beta_mistake(const Model& model, const Recipe& recipe, Side side, double measured,
+                         double tolerance);
+
+}  // namespace deepnorm

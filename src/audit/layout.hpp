@@ -1,0 +1,52 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "audit/tensor_names.hpp"
+#include "deepnorm/plan.hpp"
+#include "formats/safetensors.hpp"
+
+namespace deepnorm {
+
+/// A stored matrix whose job is known.
+struct PlacedMatrix {
+  const StoredTensor* tensor = nullptr;
+  TensorName name;
+  /// Outputs and inputs, however it is stored.
+  std::int64_t rows = 0;
+  std::int64_t columns = 0;
+  /// The inputs of the matrix that ends its branch; 0 if that was not found.
+  std::int64_t inner = 0;
+};
+
+struct StackLayout {
+  std::string prefix;
+  std::vector<PlacedMatrix> matrices;
+  std::vector<const StoredTensor*> norm_gains;
+  /// Stored as [inputs][outputs], as GPT-2 does.
+  bool transposed = false;
+  std::int64_t first_layer = 0;
+  /// From T5's table of position biases; otherwise 0.
+  std::int64_t heads = 0;
+  /// NeoX's names are the same whether attention and feed-forward run in turn or in parallel.
+  bool may_be_parallel = false;
+  Stack stack;
+};
+
+/// What names and shapes alone say about a checkpoint. It points into the tensors.
+struct Layout {
+  PerSide<std::optional<StackLayout>> stacks;
+  std::vector<std::string> unplaced;
+  /// Reasons to think that the depth is not the model's, or that too much is unplaced.
+  std::vector<std::string> doubts;
+  std::vector<std::string> notes;
+
+  /// It has no stack if nothing was placed.
+  [[nodiscard]] Model model() const;
+};
+
+Layout find_layout(const std::vector<StoredTensor>& tensors);
+
+}  // namespace deepnorm

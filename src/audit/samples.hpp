@@ -1,0 +1,41 @@
+#pragma once
+
+#include <vector>
+
+#include "audit/slices.hpp"
+
+namespace deepnorm {
+
+/// Slices of one role and shape that are judged together.
+struct Sample {
+  std::vector<const Slice*> slices;
+  /// The independent values behind `deviation`: a copy adds none.
+  double count = 0;
+  /// As it would be in the top layer, where the scheme's gains differ by layer.
+  double deviation = 0;
+  /// One slice that stands out from the others of its role.
+  bool is_stray = false;
+
+  [[nodiscard]] const Matrix& matrix() const { return slices.front()->matrix; }
+};
+
+/// How far a measured standard deviation may lie from the true one.
+class Tolerance {
+ public:
+  /// The risk of audit_false_alarm is shared among this many comparisons.
+  explicit Tolerance(std::size_t comparisons);
+
+  /// `ratio` is the deviation of `count` values over the expected one.
+  [[nodiscard]] bool accepts(double ratio, double count) const;
+  /// The largest share by which that ratio may exceed 1.
+  [[nodiscard]] double margin(double count) const;
+
+ private:
+  double limit_;
+};
+
+/// For each role and shape, one sample of the slices near its median, then one for each stray.
+std::vector<Sample> pool_slices(const std::vector<const Slice*>& slices,
+                                const StackConstants& constants, const Tolerance& tolerance);
+
+}  // namespace deepnorm

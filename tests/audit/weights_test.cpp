@@ -1,0 +1,269 @@
+#include "support/weights.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "deepnorm/audit.hpp"
+#include "support/catch.hpp"
+#include "support/process.hpp"
+#include "theory/names.hpp"
+#include "theory/text.hpp"
+
+namespace deepnorm::test {
+namespace {
+
+/// The paper's (8N)^(−1/4).
+double single_beta(int layers) { return std::pow(8.0 * layers, -0.25); }
+
+Weights right_encoder(int layers = 4, std::int64_t width = 32) {
+  return torch_encoder(layers, {1, single_beta(layers), single_beta(layers)}, width);
+}
+
+WeightAudit audited(const Weights& weights, const AuditOptions& options = {},
+                    Dtype dtype = Dtype::f32) {
+  const Scratch scratch;
+  return audit_weights({scratch.write("w", weights.bytes(dtype))}, options);
+}
+
+/// "pass", or the verdict and each cause with its roles.
+std::string summary(const WeightAudit& audit) {
+  std::string text = std::array{"pass", "fail", "inconclusive"}.at(static_cast<int>(audit.verdict));
+  for (const WeightFinding& finding : audit.findings) {
+    text += fmt::format(" {}({})", finding.cause, join(finding.roles, ","));
+  }
+  return text;
+}
+
+/// Adds layers whose modules, in the order q k v out up down, are named by `modules`. A `-` leaves
+/// one out. `deviation` gets the position, the rows and the columns.
+template <class Deviation>
+void add_layers(Weights& weights, const std::string& stack, int layers, const char* modules,
+                Deviation deviation) {
+  const std::vector<std::string_view> names = split(modules, ' ');
+  for (int layer = 0; layer < layers; ++layer) {
+    for (std::size_t i = 0; i < names.size(); ++i) {
+      const std::int64_t rows = i == 4 ? 48 : 32;
+      const std::int64_t columns = i == 5 ? 48 : 32;
+      if (names[i] == "-") continue;
+      weights.add(fmt::format("{}.{}.{}.weight", stack, layer, names[i]), rows, columns,
+                  {{rows * columns,
+                    deviation(i, static_cast<double>(rows), static_cast<double>(columns))}});
+    }
+  }
+}
+
+auto xavier_with(double beta) {
+  return [beta](std::size_t i, double rows, double columns) {
+    return (i < 2 ? 1 : beta) * std::sqrt(2 / (rows + columns));
+  };
+}
+
+auto pytorch_with(double beta) {
+  return [beta](std::size_t i, double, double columns) {
+    return (i < 2 ? 1 : beta) / std::sqrt(3 * columns);
+  };
+}
+
+constexpr const char* fairseq_self =
+    "self_attn.q_proj self_attn.k_proj self_attn.v_proj self_attn.out_proj fc1 fc2";
+
+TEST_CASE("right weights pass in every type") {
+  const Weights weights = right_encoder(3);
+  for (const Dtype dtype : every<Dtype>()) {
+    const WeightAudit audit = audited(weights, {.strict = true}, dtype);
+    CHECK(summary(audit) == "pass");
+    CHECK(audit.target->model == Model::encoder_only(3));
+    CHECK(audit.checked == 12);
+  }
+}
+
+TEST_CASE("the mistakes of public code are named") {
+  const double beta = single_beta(4);
+  const auto with = [](const EncoderGains& gains) { return audited(torch_encoder(4, gains)); };
+  CHECK(summary(with({1, 1, beta})) == "fail not_scaled(v)");
+  CHECK(summary(with({1, 1, 1})) == "fail not_scaled(v,out,ffn,ffn_out)");
+  CHECK(summary(with({beta, beta, beta})) == "fail query_key_scaled(q,k)");
+  CHECK(summary(with({1, 1 / beta, 1 / beta})) == "fail sign_flipped(v,out,ffn,ffn_out)");
+  CHECK(summary(with({1, beta * beta, beta})) == "fail scaled_twice(v)");
+  CHECK_CONTAINS(with({1, 0.5, 0.5}).findings.at(0).message, "Layers are counted for sublayers");
+}
+
+TEST_CASE("another base passes with a note, unless the audit is strict") {
+  Weights weights;
+  add_layers(weights, "layers", 4, fairseq_self, pytorch_with(single_beta(4)));
+  const WeightAudit audit = audited(weights);
+  CHECK(summary(audit) == "pass");
+  CHECK_CONTAINS(audit.notes.at(0), "on the base pytorch");
+  CHECK(summary(audited(weights, {.strict = true})) == "fail other_base(q,k,v,out,ffn,ffn_out)");
+
+  Weights mixed;
+  add_layers(mixed, "layers", 4, fairseq_self, [](std::size_t i, double rows, double columns) {
+    return i < 4 ? xavier_with(single_beta(4))(i, rows, columns) : 0.02 * single_beta(4);
+  });
+  CHECK(summary(audited(mixed, {.strict = true})) == "fail other_base(ffn,ffn_out)");
+
+  Weights own;
+  add_layers(own, "layers", 4, fairseq_self,
+             [](std::size_t i, double, double) { return i < 2 ? 0.006 : 0.006 * single_beta(4); });
+  CHECK(audited(own).verdict == AuditVerdict::fail);
+  CHECK(summary(audited(own, {.base = BaseInit::named("normal:0.006")})) == "pass");
+}
+
+TEST_CASE("each family's names are placed") {
+  const std::vector<std::pair<const char*, const char*>> families{
+      {"bert.encoder.layer",
+       "attention.self.query attention.self.key attention.self.value attention.output.dense "
+       "intermediate.dense output.dense"},
+      {"model.layers",
+       "self_attn.q_proj self_attn.k_proj self_attn.v_proj self_attn.o_proj mlp.gate_proj "
+       "mlp.down_proj"},
+      {"encoder.block",
+       "layer.0.SelfAttention.q layer.0.SelfAttention.k layer.0.SelfAttention.v "
+       "layer.0.SelfAttention.o layer.1.DenseReluDense.wi layer.1.DenseReluDense.wo"}};
+  for (const auto& [stack, modules] : families) {
+    Weights weights;
+    weights.add_xavier("lm_head.weight", 10, 32, 1);
+    add_layers(weights, stack, 2, modules, xavier_with(0.5));
+    const WeightAudit audit = audited(weights, {.strict = true});
+    CHECK(summary(audit) == "pass");
+    CHECK(audit.checked == 12);
+    CHECK(audit.unplaced.empty());
+  }
+}
+
+TEST_CASE("an encoder-decoder has a beta for each stack, and torchscale's is known") {
+  const auto with = [](double coefficient) {
+    Weights weights;
+    const auto decoder = pytorch_with(std::pow(12.0 * 2, -0.25));
+    add_layers(weights, "encoder.layers", 3, fairseq_self,
+               pytorch_with(coefficient * std::pow(81.0 * 2, -1.0 / 16)));
+    add_layers(weights, "decoder.layers", 2, fairseq_self, decoder);
+    add_layers(weights, "decoder.layers", 2,
+               "encoder_attn.q_proj encoder_attn.k_proj encoder_attn.v_proj encoder_attn.out_proj",
+               decoder);
+    return audited(weights);
+  };
+  const WeightAudit right = with(0.87);
+  CHECK(summary(right) == "pass");
+  CHECK(right.target->model == Model::encoder_decoder(3, 2));
+  const WeightAudit wrong = with(1.15);
+  REQUIRE(summary(wrong) == "fail wrong_gain(v,out,ffn,ffn_out)");
+  CHECK(wrong.findings[0].side == Side::encoder);
+  CHECK_CLOSE(*wrong.findings[0].ratio, 1.15 / 0.87, 0.02);
+  CHECK_CONTAINS(wrong.findings[0].message, "torchscale");
+}
+
+TEST_CASE("GPT-2's matrices are transposed, and its slices are columns") {
+  const auto with = [](double value_gain) {
+    Weights weights;
+    // Two layers: beta is 1/2, and GPT-2 itself halves each branch's last matrix.
+    for (const std::string at : {"h.0.", "h.1."}) {
+      weights.add(at + "attn.c_attn.weight", 32, 96, {{64, 0.02}, {32, 0.02 * value_gain}});
+      weights.add(at + "attn.c_proj.weight", 32, 32, {{32, 0.005}});
+      weights.add(at + "mlp.c_fc.weight", 32, 128, {{32, 0.01}});
+      weights.add(at + "mlp.c_proj.weight", 128, 32, {{32, 0.005}});
+    }
+    return audited(weights);
+  };
+  CHECK(summary(with(0.5)) == "pass");
+  CHECK(with(0.5).roles.back().base.name() == "gpt2:0.02");
+  CHECK(summary(with(1)) == "fail not_scaled(v)");
+}
+
+TEST_CASE("NeoX is fused head by head, and its branches may be parallel") {
+  const auto neox = [](std::int64_t blocks, double beta) {
+    Weights weights;
+    add_layers(weights, "gpt_neox.layers", 4,
+               "- - - attention.dense mlp.dense_h_to_4h mlp.dense_4h_to_h", xavier_with(beta));
+    const double xavier = std::sqrt(1.0 / 32);
+    for (int layer = 0; layer < 4; ++layer) {
+      weights.add(fmt::format("gpt_neox.layers.{}.attention.query_key_value.weight", layer), 96, 32,
+                  {{2048 / blocks, xavier}, {1024 / blocks, beta * xavier}});
+    }
+    return weights;
+  };
+  const WeightAudit parallel = audited(neox(4, 0.5));
+  CHECK(summary(parallel) == "pass");
+  CHECK_CONTAINS(join(parallel.notes, " "), "scaled as 4 heads");
+  CHECK_CONTAINS(join(parallel.notes, " "), "attn+ffn fits best");
+  CHECK(audited(neox(4, single_beta(4))).target->model == Model::decoder_only(4));
+  CHECK(summary(audited(neox(1, 0.5))) == "fail fused_layout(q,k,v)");
+  const auto two_heads = [](const Model& found) {
+    return AuditTarget{.model = found, .heads = {{2, 2}}};
+  };
+  CHECK(audited(neox(4, 0.5), {.target = two_heads}).verdict == AuditVerdict::fail);
+}
+
+TEST_CASE("copies, zeros, shifts and NaN are findings of their own") {
+  Weights weights = right_encoder();
+  weights["layers.2.linear1.weight"].values = weights["layers.0.linear1.weight"].values;
+  weights.scale("layers.1.linear2.weight", 0);
+  weights["layers.3.self_attn.out_proj.weight"].values[5] = std::nan("");
+  for (double& value : weights["layers.3.linear2.weight"].values) value += 0.1;
+  const WeightAudit audit = audited(weights);
+  REQUIRE(summary(audit) ==
+          "fail not_finite(out) constant(ffn_out) off_centre(ffn_out) copies(ffn)");
+  CHECK(audit.findings.back().tensors == std::vector<std::string>{"layers.2.linear1.weight"});
+}
+
+TEST_CASE("what cannot be judged is inconclusive") {
+  const auto doubt = [](const Weights& weights) {
+    const WeightAudit audit = audited(weights);
+    return audit.verdict == AuditVerdict::inconclusive ? join(audit.doubts, " ") : summary(audit);
+  };
+  CHECK_CONTAINS(doubt({}), "No layer's matrices");
+  CHECK_CONTAINS(doubt(right_encoder(2, 2)), "too few values");
+
+  Weights gapped = right_encoder();
+  std::erase_if(gapped.tensors, [](const auto& one) { return one.name.starts_with("layers.1"); });
+  CHECK_CONTAINS(doubt(gapped), "Layers are missing");
+
+  Weights renamed = right_encoder();
+  renamed["layers.1.linear2.weight"].name = "layers.1.squeeze.weight";
+  CHECK_CONTAINS(doubt(renamed), "first in layer 1");
+  CHECK(audited(renamed).unplaced == std::vector<std::string>{"layers.1.squeeze.weight"});
+
+  Weights towers = right_encoder();
+  add_layers(towers, "vision.layers", 2, fairseq_self, xavier_with(1));
+  CHECK_CONTAINS(doubt(towers), "--prefix");
+  CHECK(summary(audited(towers, {.prefix = "layers"})) == "pass");
+
+  Weights trained = right_encoder();
+  for (NamedTensor& tensor : trained.tensors) tensor.values[0] += 0.01;
+  CHECK_CONTAINS(doubt(trained), "look trained");
+}
+
+TEST_CASE("1,000 right layers pass, and one wrong tensor among them is named", "[slow]") {
+  Weights weights = right_encoder(1000, 16);
+  CHECK(summary(audited(weights, {.strict = true})) == "pass");
+  weights.scale("layers.617.linear1.weight", 1.5);
+  const WeightAudit audit = audited(weights);
+  REQUIRE(summary(audit) == "fail wrong_gain(ffn)");
+  CHECK(audit.findings[0].tensors == std::vector<std::string>{"layers.617.linear1.weight"});
+}
+
+TEST_CASE("a mutated checkpoint is audited or refused, and nothing else", "[fuzz]") {
+  Weights neox;
+  add_layers(neox, "h", 1, "- - - attention.dense", xavier_with(1));
+  neox.add_xavier("h.0.attention.query_key_value.weight", 96, 32, 1);
+  const std::array seeds{right_encoder(2, 4).bytes(Dtype::bf16), neox.bytes(Dtype::f16)};
+  const Scratch scratch;
+  std::mt19937_64 random(7);
+  const int runs = fuzz_runs(300);
+  int refused = 0;
+  for (int run = 0; run < runs; ++run) {
+    const std::string& seed = seeds.at(run % seeds.size());
+    try {
+      audit_weights({scratch.write("w", mutated(seed, seed.find("\n}") + 16, random))});
+    } catch (const InputError& error) {
+      ++refused;
+      REQUIRE(std::string_view(error.what()).find('\x1b') == std::string_view::npos);
+    }
+  }
+  CHECK(refused > runs / 20);
+  CHECK(refused < runs - runs / 20);
+}
+
+}  // namespace
+}  // namespace deepnorm::test

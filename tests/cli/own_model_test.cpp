@@ -1,0 +1,91 @@
+#include "cli/model_flags.hpp"
+#include "support/catch.hpp"
+#include "support/process.hpp"
+#include "support/weights.hpp"
+#include "theory/text.hpp"
+
+namespace deepnorm::test {
+namespace {
+
+constexpr const char* mixtral_like = R"({"model_type": "mixtral", "num_hidden_layers": 32,
+    "hidden_size": 40, "num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 5,
+    "intermediate_size": 160, "hidden_act": "silu", "num_local_experts": 8, "rope_theta": 1e6,
+    "tie_word_embeddings": true})";
+
+TEST_CASE("--config says what it used, reads a pipe, and yields to flags") {
+  const Scratch scratch;
+  const std::string file = scratch.write("config.json", mixtral_like);
+  Outcome piped = shell("cat " + file + " | deepnorm-calc --config /dev/stdin --json");
+  CHECK(piped.json()["M"].number() == 32);
+  CHECK(piped.json()["config"]["keys"]["num_hidden_layers"].number() == 32);
+  CHECK_CONTAINS(piped.err, "num_hidden_layers=32");
+  CHECK_CONTAINS(piped.err, "DeepNorm changes its residual connection");
+  CHECK(piped.err.find("changes its") == piped.err.rfind("changes its"));
+
+  const std::string unclear = scratch.write("a.json", R"({"n_layer": 2, "num_layers": 3})");
+  check_bad_input(calc("--config " + unclear), "Give --arch");
+  Outcome settled = calc("--config " + unclear + " --arch encoder -N 5 --pattern ffn --json");
+  CHECK(settled.json()["encoder"]["sublayers"].number() == 5);
+  CHECK(settled.json()["config"]["keys"].members().empty());
+}
+
+TEST_CASE("the simulator's shape and caveats come from the config") {
+  const Scratch scratch;
+  const Arguments arguments({{"--config", scratch.write("config.json", mixtral_like)}}, {});
+  CHECK(read_shape(arguments) == Shape{40, 160, 5, Activation::swiglu, Norm::rmsnorm});
+  CHECK(read_small_shape(arguments, {8, 16, 2}) ==
+        Shape{8, 16, 2, Activation::swiglu, Norm::rmsnorm});
+  const std::string caveats = join(simulation_caveats(arguments), "\n");
+  for (const char* part : {"8 experts", "rotary positions", "grouped key and value heads (2)",
+                           "6 heads of size 5; the simulator runs 5 of size 8"}) {
+    CHECK_CONTAINS(caveats, part);
+  }
+  const std::string plain = scratch.write("bert.json", R"({"model_type": "bert", "hidden_size": 8,
+      "num_attention_heads": 2, "intermediate_size": 16, "hidden_act": "gelu"})");
+  CHECK(simulation_caveats({{{"--config", plain}}, {}}).empty());
+}
+
+TEST_CASE("plan gives factors, fused slices and the warning about a tied head") {
+  const Scratch scratch;
+  scratch.write("config.json", mixtral_like);
+  Outcome outcome = calc("plan --config " + scratch.path() + " --base-init normal:0.02 --json");
+  const JsonField value = outcome.json()["tensors"].items().at(2);
+  CHECK(value["role"].text() == "v");
+  CHECK_CLOSE(value["std"].number(), 0.05, 1e-14);
+  CHECK_CLOSE(value["factor"].number(), 2.5, 1e-14);
+  CHECK(outcome.json()["decoder"]["fused_qkv"].items().at(2)["rows"].json() ==
+        Json(std::vector{40, 50}));
+  CHECK_CONTAINS(outcome.err, "ties the head");
+
+  const Outcome text = calc("plan --arch encdec --layers 6 --width 64 --heads 8 --kv-heads 2");
+  CHECK(text.err.empty());
+  for (const char* part : {"cross_v", "16 x 64", "[80:96]", "biases", "embeddings", "tied"}) {
+    CHECK_CONTAINS(text.out, part);
+  }
+  CHECK_CONTAINS(calc("plan --arch encoder -N 6").err, "Give --width");
+  check_bad_input(calc("plan --arch encoder -N 6 --heads 8 --kv-heads 3"), "--kv-heads");
+}
+
+TEST_CASE("audit's exit code is its verdict, and flags override the names") {
+  const Scratch scratch;
+  Weights weights = torch_encoder(2, {1, 0.5, 0.5});
+  weights.add_xavier("\x1b[2Jodd", 2, 2, 1);
+  const std::string file = scratch.write("w", weights.bytes());
+  const Outcome right = calc("audit " + file);
+  CHECK(right.code == 0);
+  CHECK_CONTAINS(right.out, "Alpha is not in the weights");
+  CHECK_CONTAINS(right.out, "'\\x1b[2Jodd'");
+  CHECK(calc("audit " + file + " --arch decoder --json").json()["M"].number() == 2);
+
+  const std::string config = scratch.write("c.json", R"({"model_type": "bert", "n_layers": 50})");
+  Outcome deeper = calc("audit " + file + " --config " + config + " --json");
+  CHECK(deeper.code == 1);
+  CHECK(deeper.json()["verdict"].text() == "fail");
+  CHECK(deeper.json()["findings"].items().at(0)["tensors"].items().size() == 8);
+  CHECK(calc("audit " + file + " -N 50 --beta 0.5").code == 0);
+  CHECK(calc("audit " + scratch.write("none", Weights().bytes()) + " --json").code == 3);
+  check_bad_input(calc("audit " + scratch.write("m.pt", "PK\x03\x04 and so on")), "python -c");
+}
+
+}  // namespace
+}  // namespace deepnorm::test
