@@ -26,9 +26,15 @@ void take_functions(const Arguments& arguments, Side side, Shape& shape) {
   ModelConfig* config = given_config(arguments);
   if (config == nullptr) return;
   if (!arguments.has("--activation")) {
-    if (const auto branch = config->feed_forward(side)) shape.activation = branch->activation;
+    const auto branch = config->feed_forward(side);
+    if (!branch) config->assume_default("activation", name_of(shape.activation));
+    if (branch) shape.activation = branch->activation;
   }
-  if (!arguments.has("--norm")) shape.norm = config->norm(side).value_or(shape.norm);
+  if (!arguments.has("--norm")) {
+    const std::optional<Norm> norm = config->norm(side);
+    if (!norm) config->assume_default("norm", name_of(shape.norm));
+    shape.norm = norm.value_or(shape.norm);
+  }
 }
 
 /// Flags, then the config, then the defaults. The heads may not divide the width.
@@ -43,8 +49,7 @@ Shape stack_shape(const Arguments& arguments, Side side, const Shape& defaults) 
   }
   shape.width = *width;
   const std::optional<std::int64_t> heads = given_size(arguments, "--heads", "heads", side);
-  if (!heads)
-    note_once(fmt::format("no key gives the heads, so {} are taken (--heads).", shape.heads));
+  if (!heads) config->assume_default("heads", std::to_string(shape.heads));
   shape.heads = heads.value_or(shape.heads);
   if (!arguments.has("--ffn")) shape.ffn = config->ffn(side, shape.width);
   take_functions(arguments, side, shape);

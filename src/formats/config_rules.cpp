@@ -70,8 +70,9 @@ ConfigRules::ConfigRules(const JsonField& document) : document_(document) {
   }
   const std::vector<ConfigKey> names = keys(texts_of(model_families()["family_keys"]), {});
   if (names.empty() || !names.front().value.is_text()) return;
-  family_ = names.front().value.text();
-  for (char& letter : family_) letter = static_cast<char>(std::tolower(letter & 0xFF));
+  for (const unsigned char letter : names.front().value.text()) {
+    if (letter != ' ') family_ += static_cast<char>(std::tolower(letter));
+  }
   for (const JsonField& rule : model_families()["rules"].items()) {
     knows_family_ = knows_family_ || lists_family(rule, family_);
   }

@@ -60,6 +60,10 @@ void ModelConfig::assume(const std::string& sentence) {
   }
 }
 
+void ModelConfig::assume_default(std::string_view name, std::string_view value) {
+  assume(fmt::format("no key stands for --{}, so it is taken as {}.", name, value));
+}
+
 void ModelConfig::refuse_no_depth(const std::string& remedy) const {
   throw InputError(fmt::format("{} holds no depth{}, such as num_hidden_layers. {}.", source(),
                                rules_.section().empty() ? "" : " under " + rules_.section(),
@@ -164,7 +168,7 @@ std::int64_t ModelConfig::ffn(Side side, std::int64_t width) {
   return settled_by("--ffn", [&] {
     const std::optional<JsonField> ratio = rules_.find("ffn_ratio", side);
     if (!ratio) {
-      assume("no key gives the feed-forward width, so it is taken as 4 times the width (--ffn).");
+      assume_default("ffn", "4 times the width");
       return 4 * width;
     }
     if (ratio->number() <= 0 || ratio->number() > 1024) ratio->refuse("above 0 and at most 1024");

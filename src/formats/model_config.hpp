@@ -27,6 +27,9 @@ class ModelConfig {
   /// A sentence for each answer so far that the file did not settle.
   [[nodiscard]] const std::vector<std::string>& assumptions() const { return assumptions_; }
 
+  /// Records that no key stands for the flag --`name`, so that `value` is used.
+  void assume_default(std::string_view name, std::string_view value);
+
   Arch arch();
   /// `arch` may be the user's own choice.
   std::int64_t layers(Arch arch, Side side);
