@@ -80,6 +80,12 @@ std::vector<std::pair<Side, const StackLayout*>> match_stacks(const Layout& layo
     }
     const Side side = model.stacks[own] ? own : model.sides().front();
     stacks.emplace_back(side, &*layout.stacks[own]);
+    const Pattern& pattern = found.stack(own).pattern;
+    if (model.stack(side).pattern == pattern && pattern != paper_pattern(found.arch(), own)) {
+      audit.notes.push_back(fmt::format(
+          "By its matrices and norms, the {}'s pattern is {}. If it is not, give --pattern.",
+          name_of(side), in_quotes(pattern_text(pattern))));
+    }
     if (model.stack(side).layers == found.stack(own).layers) continue;
     audit.notes.push_back(fmt::format("The {} has {} in the file, and is judged as one of {}.",
                                       name_of(side), counted(found.stack(own).layers, "layer"),

@@ -24,14 +24,17 @@ std::vector<float> every_float16() {
   return values;
 }
 
-/// Independent lanes let the compiler use vectors without reordering a sum.
+/// Two doubles: one register on every 64-bit processor.
+using Pair [[gnu::vector_size(16)]] = double;
+
+/// Each block is decoded, then summed in independent lanes, so that no addition waits for another.
 template <class Stored, class Decode>
 void add_stored(Moments& moments, const char* bytes, std::size_t count, Decode decode) {
-  constexpr std::size_t lanes = 8;
+  constexpr std::size_t pairs = 4;
   constexpr std::size_t block = 256;
-  std::array<double, lanes> sums{};
-  std::array<double, lanes> squares{};
-  std::array<double, block> values{};
+  std::array<Pair, pairs> sums{};
+  std::array<Pair, pairs> squares{};
+  std::array<double, block> values;
   for (std::size_t done = 0; done < count; done += block) {
     const std::size_t filled = count - done < block ? count - done : block;
     for (std::size_t i = 0; i < filled; ++i) {
@@ -39,18 +42,19 @@ void add_stored(Moments& moments, const char* bytes, std::size_t count, Decode d
       std::memcpy(&stored, bytes + (done + i) * sizeof stored, sizeof stored);
       values[i] = decode(stored);
     }
-    for (std::size_t i = filled; i % lanes != 0; ++i) values[i] = 0;
-    for (std::size_t i = 0; i < filled; i += lanes) {
-#pragma GCC unroll 1
-      for (std::size_t lane = 0; lane < lanes; ++lane) {
-        sums[lane] += values[i + lane];
-        squares[lane] += values[i + lane] * values[i + lane];
+    for (std::size_t i = filled; i % (2 * pairs) != 0; ++i) values[i] = 0;
+    for (std::size_t i = 0; i < filled; i += 2 * pairs) {
+      for (std::size_t lane = 0; lane < pairs; ++lane) {
+        Pair pair;
+        std::memcpy(&pair, &values[i + 2 * lane], sizeof pair);
+        sums[lane] += pair;
+        squares[lane] += pair * pair;
       }
     }
   }
-  for (std::size_t lane = 0; lane < lanes; ++lane) {
-    moments.sum += sums[lane];
-    moments.squares += squares[lane];
+  for (std::size_t lane = 0; lane < pairs; ++lane) {
+    moments.sum += sums[lane][0] + sums[lane][1];
+    moments.squares += squares[lane][0] + squares[lane][1];
   }
 }
 

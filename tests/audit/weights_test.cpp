@@ -195,6 +195,23 @@ TEST_CASE("NeoX is fused head by head, and its branches may be parallel") {
   CHECK(audited(neox(4, 0.5), {.target = two_heads}).verdict == AuditVerdict::fail);
 }
 
+TEST_CASE("a layer's sublayers are counted from its matrices and norms") {
+  // Four parallel layers have K = 4, and so beta = 1/2.
+  Weights parallel = torch_encoder(4, {1, 0.5, 0.5});
+  std::erase_if(parallel.tensors,
+                [](const auto& one) { return one.name.ends_with("norm2.weight"); });
+  const WeightAudit audit = audited(parallel);
+  CHECK(summary(audit) == "pass");
+  CHECK_CONTAINS(audit.notes.at(0), "attn+ffn");
+
+  // A decoder without its encoder keeps the paper's (12M)^(−1/4).
+  Weights decoder;
+  for (const char* modules : {fairseq_self, "src_attn.q src_attn.k src_attn.v src_attn.o"}) {
+    add_layers(decoder, "layers", 2, modules, xavier_with(std::pow(24, -0.25)));
+  }
+  CHECK(summary(audited(decoder, {.strict = true})) == "pass");
+}
+
 TEST_CASE("copies, zeros, shifts and NaN are findings of their own") {
   Weights weights = right_encoder();
   weights["layers.2.linear1.weight"].values = weights["layers.0.linear1.weight"].values;

@@ -46,7 +46,8 @@ std::vector<FusedSlice> fused_slices(const Plan& plan, Side side) {
 
 constexpr const char* tied_head_risk =
     "a post-norm stack passes its input through, so with a head tied to the embeddings the first "
-    "loss can be far above chance. Untie it, or multiply the logits by 1/sqrt(width).";
+    "loss can be far above chance. Untie it, or scale the logits down until that loss is near "
+    "ln(vocabulary).";
 
 std::vector<std::pair<std::string, std::string>> advice(const Plan& plan) {
   const bool post_norm = plan.answer.recipe.scheme.placement == Placement::post;
