@@ -1,0 +1,87 @@
+#include "formats/moments.hpp"
+
+#include <array>
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <vector>
+
+namespace deepnorm {
+namespace {
+
+std::vector<float> every_float16() {
+  std::vector<float> values(1U << 16U);
+  for (int bits = 0; bits < 0x8000; ++bits) {
+    const int exponent = bits >> 10;
+    const auto fraction = static_cast<float>(bits & 0x3FF);
+    float value =
+        exponent == 0 ? std::ldexp(fraction, -24) : std::ldexp(1024 + fraction, exponent - 25);
+    if (exponent == 31 && fraction == 0) value = std::numeric_limits<float>::infinity();
+    if (exponent == 31 && fraction != 0) value = std::numeric_limits<float>::quiet_NaN();
+    values[bits] = value;
+    values[bits | 0x8000] = -value;
+  }
+  return values;
+}
+
+/// Two doubles: one register on every 64-bit processor.
+using Pair [[gnu::vector_size(16)]] = double;
+
+/// Each block is decoded, then summed in independent lanes, so that no addition waits for another.
+template <class Stored, class Decode>
+void add_stored(Moments& moments, const char* bytes, std::size_t count, Decode decode) {
+  constexpr std::size_t pairs = 4;
+  constexpr std::size_t block = 256;
+  std::array<Pair, pairs> sums{};
+  std::array<Pair, pairs> squares{};
+  std::array<double, block> values;
+  for (std::size_t done = 0; done < count; done += block) {
+    const std::size_t filled = count - done < block ? count - done : block;
+    for (std::size_t i = 0; i < filled; ++i) {
+      Stored stored;
+      std::memcpy(&stored, bytes + (done + i) * sizeof stored, sizeof stored);
+      values[i] = decode(stored);
+    }
+    for (std::size_t i = filled; i % (2 * pairs) != 0; ++i) values[i] = 0;
+    for (std::size_t i = 0; i < filled; i += 2 * pairs) {
+      for (std::size_t lane = 0; lane < pairs; ++lane) {
+        Pair pair;
+        std::memcpy(&pair, &values[i + 2 * lane], sizeof pair);
+        sums[lane] += pair;
+        squares[lane] += pair * pair;
+      }
+    }
+  }
+  for (std::size_t lane = 0; lane < pairs; ++lane) {
+    moments.sum += sums[lane][0] + sums[lane][1];
+    moments.squares += squares[lane][0] + squares[lane][1];
+  }
+}
+
+}  // namespace
+
+void Moments::add(const char* bytes, std::size_t values, Dtype dtype) {
+  count += static_cast<std::int64_t>(values);
+  const auto as_is = [](auto value) { return value; };
+  switch (dtype) {
+    case Dtype::f64: return add_stored<double>(*this, bytes, values, as_is);
+    case Dtype::f32: return add_stored<float>(*this, bytes, values, as_is);
+    case Dtype::bf16:
+      return add_stored<std::uint16_t>(*this, bytes, values, [](std::uint32_t bits) {
+        return std::bit_cast<float>(bits << 16U);
+      });
+    case Dtype::f16:
+      static const std::vector<float> table = every_float16();
+      return add_stored<std::uint16_t>(
+          *this, bytes, values, [at = table.data()](std::uint16_t bits) { return at[bits]; });
+  }
+}
+
+double Moments::deviation() const {
+  const double mean_square = squares / static_cast<double>(count);
+  const double variance = mean_square - mean() * mean();
+  // What is left of a constant tensor is the rounding of the sums.
+  return variance < 1e-12 * mean_square ? 0 : std::sqrt(variance);
+}
+
+}  // namespace deepnorm
