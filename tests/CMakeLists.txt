@@ -56,3 +56,11 @@ add_dependencies(test_cuda standin_cublas)
 add_test(NAME cuda-on-a-gpu
          COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/cuda/on_a_gpu $<TARGET_FILE:deepnorm-sim>)
 set_tests_properties(cuda-on-a-gpu PROPERTIES SKIP_RETURN_CODE 77 LABELS scripts)
+
+add_executable(deepnorm-bench bench/main.cpp bench/kernels.cpp bench/workloads.cpp)
+deepnorm_configure(deepnorm-bench)
+target_include_directories(deepnorm-bench PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(deepnorm-bench PRIVATE deepnorm::sim)
+target_compile_definitions(deepnorm-bench PRIVATE DEEPNORM_SIM="$<TARGET_FILE:deepnorm-sim>")
+set_target_properties(deepnorm-bench PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+add_dependencies(deepnorm-bench deepnorm-sim)

@@ -41,7 +41,7 @@ struct AuditedRole {
   Side side = Side::encoder;
   /// As in a plan.
   std::string name;
-  Matrix matrix;
+  MatrixSpec matrix;
   std::int64_t count = 0;
   /// Measured, without the few that stand out.
   double deviation = 0;

@@ -24,7 +24,7 @@ struct Sizes {
 };
 
 /// A weight matrix, or one slice of a fused one, and what a base initialization may depend on.
-struct Matrix {
+struct MatrixSpec {
   Role role = Role::query;
   /// Outputs and inputs.
   std::int64_t rows = 0;
@@ -58,7 +58,7 @@ struct BaseInit {
   /// Reads a name such as `fairseq` or `normal:0.02`. Throws InputError.
   static BaseInit named(std::string_view name);
   [[nodiscard]] std::string name() const;
-  [[nodiscard]] double deviation(const Matrix& matrix) const;
+  [[nodiscard]] double deviation(const MatrixSpec& matrix) const;
   bool operator==(const BaseInit&) const = default;
 };
 
@@ -67,7 +67,7 @@ struct PlannedTensor {
   Side side = Side::encoder;
   /// q, k, v, out; the same after `cross_`; ffn, ffn_gate and ffn_out.
   std::string name;
-  Matrix matrix;
+  MatrixSpec matrix;
   /// In the top layer, where the scheme's gains differ by layer.
   double gain = 1;
   /// gain · √(2/(rows + columns)).

@@ -35,7 +35,7 @@ std::string BaseInit::name() const {
   return has_scale(kind) ? fmt::format("{}:{:g}", name_of(kind), scale) : name_of(kind);
 }
 
-double BaseInit::deviation(const Matrix& matrix) const {
+double BaseInit::deviation(const MatrixSpec& matrix) const {
   const bool is_input = is_attention_input(matrix.role);
   const double xavier = xavier_deviation(matrix.rows, matrix.columns);
   const double fused = xavier_deviation(matrix.fused_rows, matrix.columns);

@@ -150,6 +150,7 @@ void name_mistake(const Model& model, const Recipe& rule, const Pair& given, Con
   std::stable_sort(matches.begin(), matches.end(),
                    [&](const Mistake& a, const Mistake& b) { return distance(a) < distance(b); });
   std::vector<std::string> messages;
+  messages.reserve(matches.size());
   for (const Mistake& match : matches) messages.push_back(match.message);
   finding.message = join(messages, " Or: ");
   if (!matches.empty()) {

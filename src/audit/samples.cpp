@@ -52,7 +52,7 @@ std::vector<Sample> pool_slices(const std::vector<const Slice*>& slices,
                                 const StackConstants& constants, const Tolerance& tolerance) {
   std::map<std::tuple<bool, Role, std::int64_t, std::int64_t>, std::vector<Sample>> groups;
   for (const Slice* slice : slices) {
-    const Matrix& matrix = slice->matrix;
+    const MatrixSpec& matrix = slice->matrix;
     const auto from_top =
         static_cast<double>(std::max<std::int64_t>(constants.layers - slice->layer, 1));
     groups[{slice->source->name.cross, matrix.role, matrix.rows, matrix.columns}].push_back(

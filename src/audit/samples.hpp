@@ -16,7 +16,7 @@ struct Sample {
   /// One slice that stands out from the others of its role.
   bool is_stray = false;
 
-  [[nodiscard]] const Matrix& matrix() const { return slices.front()->matrix; }
+  [[nodiscard]] const MatrixSpec& matrix() const { return slices.front()->matrix; }
 };
 
 /// How far a measured standard deviation may lie from the true one.

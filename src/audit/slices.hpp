@@ -10,7 +10,7 @@ namespace deepnorm {
 /// One role's part of a stored matrix, measured.
 struct Slice {
   const PlacedMatrix* source = nullptr;
-  Matrix matrix;
+  MatrixSpec matrix;
   Moments moments;
   /// Counted from 0.
   std::int64_t layer = 0;

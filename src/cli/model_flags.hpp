@@ -27,7 +27,7 @@ std::optional<std::int64_t> given_size(const Arguments& arguments, const std::st
 /// One stack's true sizes, with --kv-heads and --head-size.
 Sizes read_sizes(const Arguments& arguments, Side side);
 /// A sentence for each thing in --config that the simulator cannot model, and what it runs instead.
-std::vector<std::string> simulation_caveats(const Arguments& arguments);
+std::vector<std::string> simulation_caveats(const Arguments& arguments, const Shape& run);
 
 /// Warns on standard error where the recipe is known not to hold, and returns those warnings.
 std::vector<std::string> warn_about(const Model& model, const Recipe& recipe);

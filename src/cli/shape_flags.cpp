@@ -68,7 +68,7 @@ std::optional<std::int64_t> given_head_size(const Arguments& arguments, Side sid
 
 std::optional<std::int64_t> given_size(const Arguments& arguments, const std::string& flag,
                                        std::string_view setting, Side side) {
-  if (arguments.has(flag)) return arguments.whole(flag, 1, max_width);
+  if (arguments.has(flag)) return arguments.whole(flag, 1, flag == "--ffn" ? max_ffn : max_width);
   ModelConfig* config = given_config(arguments);
   return config != nullptr ? config->size(setting, side, flag) : std::nullopt;
 }
@@ -116,12 +116,11 @@ Sizes read_sizes(const Arguments& arguments, Side side) {
           .gated = shape.activation == Activation::swiglu};
 }
 
-std::vector<std::string> simulation_caveats(const Arguments& arguments) {
+std::vector<std::string> simulation_caveats(const Arguments& arguments, const Shape& run) {
   std::vector<std::string> caveats;
   ModelConfig* config = given_config(arguments);
   if (config == nullptr) return caveats;
   const Side side = leading_side(arguments);
-  const Shape run = read_shape(arguments);
   const Sizes real = read_sizes(arguments, side);
   const auto add = [&](const std::string& has, const std::string& runs) {
     caveats.push_back(fmt::format("the model has {}; the simulator runs {}.", has, runs));
@@ -142,7 +141,7 @@ std::vector<std::string> simulation_caveats(const Arguments& arguments) {
   if (real.kv_heads < real.heads) {
     add(fmt::format("grouped key and value heads ({})", real.kv_heads), "one for each query head");
   }
-  if (real.heads * real.head_size != run.width) {
+  if (real.heads * real.head_size != real.width) {
     add(fmt::format("{} heads of size {}", real.heads, real.head_size),
         fmt::format("{} of size {}", run.heads, run.width / run.heads));
   }

@@ -7,6 +7,7 @@
 #include "backend/philox.hpp"
 #include "backend/reference/reference.hpp"
 #include "backend/transfer.hpp"
+#include "experiment/statistics.hpp"
 
 namespace deepnorm {
 namespace {
@@ -168,7 +169,7 @@ double worst_difference(const std::vector<double>& got, const std::vector<double
                         double worst) {
   for (std::size_t i = 0; i < got.size(); ++i) {
     const double error = std::abs(got[i] - wanted[i]) / std::max(1.0, std::abs(wanted[i]));
-    if (error > worst || std::isnan(error)) worst = error;
+    worst = worse(worst, error);
   }
   return worst;
 }

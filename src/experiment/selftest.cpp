@@ -6,6 +6,7 @@
 
 #include "backend/engine.hpp"
 #include "deepnorm/error.hpp"
+#include "experiment/statistics.hpp"
 
 namespace deepnorm {
 namespace {
@@ -44,7 +45,7 @@ SelfTest self_test(const Execution& execution, std::optional<std::int64_t> layer
   const Point wanted = timed_point(test.probe, peer, test.peer);
   for (std::size_t i = 0; i < got.trials.size(); ++i) {
     const double error = std::abs(got.trials[i]->rate / wanted.trials[i]->rate - 1);
-    if (error > test.probe_error || std::isnan(error)) test.probe_error = error;
+    test.probe_error = worse(test.probe_error, error);
   }
   return test;
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <optional>
 #include <vector>
@@ -7,6 +8,9 @@
 #include "deepnorm/probe.hpp"
 
 namespace deepnorm {
+
+/// The greater of two errors, where NaN is the greatest, so that it is never hidden.
+inline double worse(double a, double b) { return b > a || std::isnan(b) ? b : a; }
 
 double mean(const std::vector<double>& values);
 

@@ -16,7 +16,7 @@ constexpr double drowned_below = 1e-5;
 constexpr double saturated_above = 0.3;
 
 /// The trials that enter the fit.
-struct Sample {
+struct FitSample {
   std::vector<double> log_sublayers;
   std::vector<double> log_rates;
   std::int64_t shallowest = max_layers;
@@ -34,7 +34,7 @@ struct Sample {
   }
 };
 
-std::string drowning_of(const Sample& sample, std::optional<double> learning_rate,
+std::string drowning_of(const FitSample& sample, std::optional<double> learning_rate,
                         Precision precision) {
   if (!learning_rate || precision != Precision::float32) return {};
   const double move = sample.least_rate * *learning_rate;
@@ -45,7 +45,7 @@ std::string drowning_of(const Sample& sample, std::optional<double> learning_rat
       move);
 }
 
-std::string saturation_of(const Sample& sample, std::optional<double> learning_rate) {
+std::string saturation_of(const FitSample& sample, std::optional<double> learning_rate) {
   const double move = sample.greatest_rate * learning_rate.value_or(0);
   if (move <= saturated_above) return {};
   return fmt::format(
@@ -56,7 +56,7 @@ std::string saturation_of(const Sample& sample, std::optional<double> learning_r
 }
 
 /// Why the slope cannot be trusted, with the remedy; empty if it can.
-std::string doubt_about(const Sample& sample, std::optional<double> learning_rate,
+std::string doubt_about(const FitSample& sample, std::optional<double> learning_rate,
                         Precision precision) {
   if (std::string doubt = drowning_of(sample, learning_rate, precision); !doubt.empty())
     return doubt;
@@ -75,7 +75,7 @@ std::string doubt_about(const Sample& sample, std::optional<double> learning_rat
 
 std::string doubt_about_step(const std::vector<Point>& points, std::optional<double> learning_rate,
                              Precision precision) {
-  Sample sample;
+  FitSample sample;
   for (const Point& point : points) {
     for (const auto& trial : point.trials) sample.add(point, trial.value().rate);
   }
@@ -85,7 +85,7 @@ std::string doubt_about_step(const std::vector<Point>& points, std::optional<dou
 
 Judgement judge(const std::vector<Point>& points, std::optional<double> learning_rate,
                 Precision precision) {
-  Sample sample;
+  FitSample sample;
   for (const Point& point : points) {
     for (const auto& trial : point.trials) {
       if (!std::isfinite(trial.value().rate)) {

@@ -226,6 +226,16 @@ std::string Json::dump() const {
   return text + '\n';
 }
 
+std::string Json::line() const {
+  std::string text;
+  bool in_indent = false;
+  for (const char letter : dump()) {
+    in_indent = letter == '\n' || (in_indent && letter == ' ');
+    if (!in_indent) text += letter;
+  }
+  return text;
+}
+
 bool Json::operator==(const Json& other) const {
   if (!is_container(*this) && !is_container(other)) return plain_value(*this) == plain_value(other);
   if (value_.index() != other.value_.index()) return false;

@@ -52,6 +52,8 @@ class Json {
   [[nodiscard]] const Value& value() const { return value_; }
   /// Indented, with arrays of plain values on one line, and a final newline. Doubles round-trip.
   [[nodiscard]] std::string dump() const;
+  /// The same on one line, with no newline.
+  [[nodiscard]] std::string line() const;
   /// Numbers are equal by value, and the order of keys does not count.
   bool operator==(const Json& other) const;
 

@@ -120,10 +120,7 @@ std::string JsonField::place() const { return path_.empty() ? source_ : source_ 
 void JsonField::refuse(std::string_view wanted) const {
   std::string shown = is_object() ? "an object" : is_array() ? "a list" : "";
   if (is_text()) shown = in_quotes(std::get<std::string>(json_->value()));
-  if (shown.empty()) {
-    shown = json_->dump();
-    shown.pop_back();
-  }
+  if (shown.empty()) shown = json_->line();
   throw InputError(fmt::format("{} is {}, but must be {}.", place(), shown, wanted));
 }
 

@@ -30,7 +30,7 @@ Rule read_rule(const JsonField& field) {
     std::vector<std::string> keys;
     for (const auto& [key, member] : rule_keys) {
       keys.emplace_back(key);
-      if (const auto value = field.optional(key)) rule.*member = value->number();
+      if (field.json().find(key) != nullptr) rule.*member = field[key].number();
     }
     field.allow_only(keys);
   } else {
@@ -43,8 +43,7 @@ Rule read_rule(const JsonField& field) {
 }
 
 Rule rule_or(const JsonField& parent, std::string_view key, const Rule& fallback) {
-  const std::optional<JsonField> field = parent.optional(key);
-  return field ? read_rule(*field) : fallback;
+  return parent.json().find(key) != nullptr ? read_rule(parent[key]) : fallback;
 }
 
 PerRole<Rule> read_gains(const JsonField& field, const Rule& beta) {

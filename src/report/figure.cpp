@@ -20,8 +20,7 @@ std::string setting_text(const JsonField& field) {
       if (!member.is_null()) parts.push_back(key + ' ' + setting_text(member));
     }
   } else if (!field.is_null()) {
-    parts.push_back(field.json().dump());
-    parts.back().pop_back();
+    parts.push_back(field.json().line());
   }
   return join(parts, ", ");
 }

@@ -15,8 +15,7 @@ namespace deepnorm {
 namespace {
 
 std::string brief(const Json* value) {
-  std::string text = value == nullptr ? "missing" : value->dump();
-  std::erase_if(text, [](char letter) { return letter == '\n' || letter == ' '; });
+  const std::string text = value == nullptr ? "missing" : value->line();
   constexpr std::size_t longest = 60;
   return printable(text.size() > longest ? text.substr(0, longest) + "..." : text);
 }

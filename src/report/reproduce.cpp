@@ -14,11 +14,7 @@ namespace {
 /// One line, in the shell's single quotes.
 std::string shell_literal(const Json& json) {
   std::string text = "'";
-  bool in_indent = false;
-  for (const char letter : json.dump()) {
-    in_indent = letter == '\n' || (in_indent && letter == ' ');
-    if (!in_indent) text += letter == '\'' ? "'\\''" : std::string(1, letter);
-  }
+  for (const char letter : json.line()) text += letter == '\'' ? "'\\''" : std::string(1, letter);
   return text + '\'';
 }
 

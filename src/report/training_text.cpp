@@ -1,8 +1,10 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <numeric>
 
 #include "experiment/diagnosis.hpp"
+#include "experiment/statistics.hpp"
 #include "formats/numbers.hpp"
 #include "formats/table.hpp"
 #include "report/training_report.hpp"
@@ -12,11 +14,8 @@
 namespace deepnorm {
 namespace {
 
-/// NaN wins, so that a value that is not finite is never hidden.
 double largest(const std::vector<double>& values) {
-  double most = 0;
-  for (const double value : values) most = value > most || std::isnan(value) ? value : most;
-  return most;
+  return std::accumulate(values.begin(), values.end(), 0.0, worse);
 }
 
 /// The gradient norm in the lowest sublayer of the last stack, over that in its highest.

@@ -16,11 +16,11 @@ namespace {
 /// The paper's (8N)^(−1/4).
 double single_beta(int layers) { return std::pow(8.0 * layers, -0.25); }
 
-Weights right_encoder(int layers = 4, std::int64_t width = 32) {
+FreshWeights right_encoder(int layers = 4, std::int64_t width = 32) {
   return torch_encoder(layers, {1, single_beta(layers), single_beta(layers)}, width);
 }
 
-WeightAudit audited(const Weights& weights, const AuditOptions& options = {},
+WeightAudit audited(const FreshWeights& weights, const AuditOptions& options = {},
                     Dtype dtype = Dtype::f32) {
   const Scratch scratch;
   return audit_weights({scratch.write("w", weights.bytes(dtype))}, options);
@@ -38,7 +38,7 @@ std::string summary(const WeightAudit& audit) {
 /// Adds layers whose modules, in the order q k v out up down, are named by `modules`. A `-` leaves
 /// one out. `deviation` gets the position, the rows and the columns.
 template <class Deviation>
-void add_layers(Weights& weights, const std::string& stack, int layers, const char* modules,
+void add_layers(FreshWeights& weights, const std::string& stack, int layers, const char* modules,
                 Deviation deviation) {
   const std::vector<std::string_view> names = split(modules, ' ');
   for (int layer = 0; layer < layers; ++layer) {
@@ -69,7 +69,7 @@ constexpr const char* fairseq_self =
     "self_attn.q_proj self_attn.k_proj self_attn.v_proj self_attn.out_proj fc1 fc2";
 
 TEST_CASE("right weights pass in every type") {
-  const Weights weights = right_encoder(3);
+  const FreshWeights weights = right_encoder(3);
   for (const Dtype dtype : every<Dtype>()) {
     const WeightAudit audit = audited(weights, {.strict = true}, dtype);
     CHECK(summary(audit) == "pass");
@@ -90,20 +90,20 @@ TEST_CASE("the mistakes of public code are named") {
 }
 
 TEST_CASE("another base passes with a note, unless the audit is strict") {
-  Weights weights;
+  FreshWeights weights;
   add_layers(weights, "layers", 4, fairseq_self, pytorch_with(single_beta(4)));
   const WeightAudit audit = audited(weights);
   CHECK(summary(audit) == "pass");
   CHECK_CONTAINS(audit.notes.at(0), "on the base pytorch");
   CHECK(summary(audited(weights, {.strict = true})) == "fail other_base(q,k,v,out,ffn,ffn_out)");
 
-  Weights mixed;
+  FreshWeights mixed;
   add_layers(mixed, "layers", 4, fairseq_self, [](std::size_t i, double rows, double columns) {
     return i < 4 ? xavier_with(single_beta(4))(i, rows, columns) : 0.02 * single_beta(4);
   });
   CHECK(summary(audited(mixed, {.strict = true})) == "fail other_base(ffn,ffn_out)");
 
-  Weights own;
+  FreshWeights own;
   add_layers(own, "layers", 4, fairseq_self,
              [](std::size_t i, double, double) { return i < 2 ? 0.006 : 0.006 * single_beta(4); });
   CHECK(audited(own).verdict == AuditVerdict::fail);
@@ -122,7 +122,7 @@ TEST_CASE("each family's names are placed") {
        "layer.0.SelfAttention.q layer.0.SelfAttention.k layer.0.SelfAttention.v "
        "layer.0.SelfAttention.o layer.1.DenseReluDense.wi layer.1.DenseReluDense.wo"}};
   for (const auto& [stack, modules] : families) {
-    Weights weights;
+    FreshWeights weights;
     weights.add_xavier("lm_head.weight", 10, 32, 1);
     add_layers(weights, stack, 2, modules, xavier_with(0.5));
     const WeightAudit audit = audited(weights, {.strict = true});
@@ -134,7 +134,7 @@ TEST_CASE("each family's names are placed") {
 
 TEST_CASE("an encoder-decoder has a beta for each stack, and torchscale's is known") {
   const auto with = [](double coefficient) {
-    Weights weights;
+    FreshWeights weights;
     const auto decoder = pytorch_with(std::pow(12.0 * 2, -0.25));
     add_layers(weights, "encoder.layers", 3, fairseq_self,
                pytorch_with(coefficient * std::pow(81.0 * 2, -1.0 / 16)));
@@ -156,7 +156,7 @@ TEST_CASE("an encoder-decoder has a beta for each stack, and torchscale's is kno
 
 TEST_CASE("GPT-2's matrices are transposed, and its slices are columns") {
   const auto with = [](double value_gain) {
-    Weights weights;
+    FreshWeights weights;
     // Two layers: beta is 1/2, and GPT-2 itself halves each branch's last matrix.
     for (const std::string at : {"h.0.", "h.1."}) {
       weights.add(at + "attn.c_attn.weight", 32, 96, {{64, 0.02}, {32, 0.02 * value_gain}});
@@ -173,7 +173,7 @@ TEST_CASE("GPT-2's matrices are transposed, and its slices are columns") {
 
 TEST_CASE("NeoX is fused head by head, and its branches may be parallel") {
   const auto neox = [](std::int64_t blocks, double beta) {
-    Weights weights;
+    FreshWeights weights;
     add_layers(weights, "gpt_neox.layers", 4,
                "- - - attention.dense mlp.dense_h_to_4h mlp.dense_4h_to_h", xavier_with(beta));
     const double xavier = std::sqrt(1.0 / 32);
@@ -197,7 +197,7 @@ TEST_CASE("NeoX is fused head by head, and its branches may be parallel") {
 
 TEST_CASE("a layer's sublayers are counted from its matrices and norms") {
   // Four parallel layers have K = 4, and so beta = 1/2.
-  Weights parallel = torch_encoder(4, {1, 0.5, 0.5});
+  FreshWeights parallel = torch_encoder(4, {1, 0.5, 0.5});
   std::erase_if(parallel.tensors,
                 [](const auto& one) { return one.name.ends_with("norm2.weight"); });
   const WeightAudit audit = audited(parallel);
@@ -205,7 +205,7 @@ TEST_CASE("a layer's sublayers are counted from its matrices and norms") {
   CHECK_CONTAINS(audit.notes.at(0), "attn+ffn");
 
   // A decoder without its encoder keeps the paper's (12M)^(−1/4).
-  Weights decoder;
+  FreshWeights decoder;
   for (const char* modules : {fairseq_self, "src_attn.q src_attn.k src_attn.v src_attn.o"}) {
     add_layers(decoder, "layers", 2, modules, xavier_with(std::pow(24, -0.25)));
   }
@@ -213,7 +213,7 @@ TEST_CASE("a layer's sublayers are counted from its matrices and norms") {
 }
 
 TEST_CASE("copies, zeros, shifts and NaN are findings of their own") {
-  Weights weights = right_encoder();
+  FreshWeights weights = right_encoder();
   weights["layers.2.linear1.weight"].values = weights["layers.0.linear1.weight"].values;
   weights.scale("layers.1.linear2.weight", 0);
   weights["layers.3.self_attn.out_proj.weight"].values[5] = std::nan("");
@@ -225,34 +225,34 @@ TEST_CASE("copies, zeros, shifts and NaN are findings of their own") {
 }
 
 TEST_CASE("what cannot be judged is inconclusive") {
-  const auto doubt = [](const Weights& weights) {
+  const auto doubt = [](const FreshWeights& weights) {
     const WeightAudit audit = audited(weights);
     return audit.verdict == AuditVerdict::inconclusive ? join(audit.doubts, " ") : summary(audit);
   };
   CHECK_CONTAINS(doubt({}), "No layer's matrices");
   CHECK_CONTAINS(doubt(right_encoder(2, 2)), "too few values");
 
-  Weights gapped = right_encoder();
+  FreshWeights gapped = right_encoder();
   std::erase_if(gapped.tensors, [](const auto& one) { return one.name.starts_with("layers.1"); });
   CHECK_CONTAINS(doubt(gapped), "Layers are missing");
 
-  Weights renamed = right_encoder();
+  FreshWeights renamed = right_encoder();
   renamed["layers.1.linear2.weight"].name = "layers.1.squeeze.weight";
   CHECK_CONTAINS(doubt(renamed), "first in layer 1");
   CHECK(audited(renamed).unplaced == std::vector<std::string>{"layers.1.squeeze.weight"});
 
-  Weights towers = right_encoder();
+  FreshWeights towers = right_encoder();
   add_layers(towers, "vision.layers", 2, fairseq_self, xavier_with(1));
   CHECK_CONTAINS(doubt(towers), "--prefix");
   CHECK(summary(audited(towers, {.prefix = "layers"})) == "pass");
 
-  Weights trained = right_encoder();
+  FreshWeights trained = right_encoder();
   for (NamedTensor& tensor : trained.tensors) tensor.values[0] += 0.01;
   CHECK_CONTAINS(doubt(trained), "look trained");
 }
 
 TEST_CASE("1,000 right layers pass, and one wrong tensor among them is named", "[slow]") {
-  Weights weights = right_encoder(1000, 16);
+  FreshWeights weights = right_encoder(1000, 16);
   CHECK(summary(audited(weights, {.strict = true})) == "pass");
   weights.scale("layers.617.linear1.weight", 1.5);
   const WeightAudit audit = audited(weights);
@@ -261,7 +261,7 @@ TEST_CASE("1,000 right layers pass, and one wrong tensor among them is named", "
 }
 
 TEST_CASE("a mutated checkpoint is audited or refused, and nothing else", "[fuzz]") {
-  Weights neox;
+  FreshWeights neox;
   add_layers(neox, "h", 1, "- - - attention.dense", xavier_with(1));
   neox.add_xavier("h.0.attention.query_key_value.weight", 96, 32, 1);
   const std::array seeds{right_encoder(2, 4).bytes(Dtype::bf16), neox.bytes(Dtype::f16)};

@@ -68,7 +68,7 @@ TEST_CASE("plan gives factors, fused slices and the warning about a tied head") 
 
 TEST_CASE("audit's exit code is its verdict, and flags override the names") {
   const Scratch scratch;
-  Weights weights = torch_encoder(2, {1, 0.5, 0.5});
+  FreshWeights weights = torch_encoder(2, {1, 0.5, 0.5});
   weights.add_xavier("\x1b[2Jodd", 2, 2, 1);
   const std::string file = scratch.write("w", weights.bytes());
   const Outcome right = calc("audit " + file);
@@ -83,7 +83,7 @@ TEST_CASE("audit's exit code is its verdict, and flags override the names") {
   CHECK(deeper.json()["verdict"].text() == "fail");
   CHECK(deeper.json()["findings"].items().at(0)["tensors"].items().size() == 8);
   CHECK(calc("audit " + file + " -N 50 --beta 0.5").code == 0);
-  CHECK(calc("audit " + scratch.write("none", Weights().bytes()) + " --json").code == 3);
+  CHECK(calc("audit " + scratch.write("none", FreshWeights().bytes()) + " --json").code == 3);
   check_bad_input(calc("audit " + scratch.write("m.pt", "PK\x03\x04 and so on")), "python -c");
 }
 

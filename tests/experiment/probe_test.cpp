@@ -28,7 +28,8 @@ TEST_CASE("threads change no bit, whether they share trials or one trial's kerne
 
 TEST_CASE("too little memory for the tape changes no bit", "[slow]") {
   // The tape would take 65 MB.
-  const ProbeSettings settings{.simulation = {.model = Model::encoder_decoder(100, 100)}, .trials = 2};
+  const ProbeSettings settings{.simulation = {.model = Model::encoder_decoder(100, 100)},
+                               .trials = 2};
   CHECK(trial_rates(settings, {.threads = 2, .max_memory = 32e6}) == trial_rates(settings, {}));
 }
 
@@ -48,7 +49,8 @@ TEST_CASE("back ends draw the same weights, at an odd shape too") {
 TEST_CASE("the greatest depth that a refusal names does fit, and the next does not") {
   const auto refusal_at = [](std::int64_t layers) {
     const ProbeSettings settings{.simulation = {.model = Model::decoder_only(layers)}, .trials = 1};
-    return test::refusal([&] { measure(settings, {.max_memory = 2e7}, [](double) { return false; }); });
+    return test::refusal(
+        [&] { measure(settings, {.max_memory = 2e7}, [](double) { return false; }); });
   };
   const std::string message = refusal_at(max_layers);
   const std::size_t number = message.find("that fits is ");

@@ -21,8 +21,8 @@ Simulation simulation_of(std::map<std::string, std::string> row) {
   }
   return {model,
           {{.scheme = scheme_named(row["scheme"])}},
-          {whole("width"), whole("ffn"), whole("heads"), parse_name<Activation>(row["activation"], ""),
-           parse_name<Norm>(row["norm"], "")},
+          {whole("width"), whole("ffn"), whole("heads"),
+           parse_name<Activation>(row["activation"], ""), parse_name<Norm>(row["norm"], "")},
           whole("batch"),
           whole("seq"),
           parse_name<Optimizer>(row["optimizer"], ""),
@@ -39,7 +39,8 @@ TEST_CASE("rates match a PyTorch implementation, within four standard errors", "
     CAPTURE(std::string(*line));
     std::map<std::string, std::string> row;
     for (const std::string_view cell : split(*line, ',')) row.emplace(header.at(row.size()), cell);
-    const Point point = measure({.simulation = simulation_of(row), .trials = 8}).series[0].points[0];
+    const Point point =
+        measure({.simulation = simulation_of(row), .trials = 8}).series[0].points[0];
     const double tolerance =
         4 * std::stod(row["log_sd"]) * std::sqrt(1.0 / 8 + 1 / std::stod(row["trials"]));
     CHECK(std::abs(std::log(point.rate() / std::stod(row["rate"]))) <= tolerance);

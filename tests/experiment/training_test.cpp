@@ -1,5 +1,6 @@
 #include "deepnorm/training.hpp"
 
+#include <algorithm>
 #include <numeric>
 
 #include "backend/reference/reference.hpp"
@@ -206,7 +207,11 @@ TEST_CASE("at 18 + 18 layers, Post-LN stalls and DeepNorm learns", "[slow]") {
   CHECK(deepnorm.diagnosis == Diagnosis::learned);
   CHECK(postln.first_update() > 4 * deepnorm.first_update());
   const std::vector<double>& gradients = postln.snapshots.back().gradient_norms;
-  CHECK(gradients.front() < gradients.back() / 1000);
+  // The encoder's gradients do not vanish: the top cross-attentions reach it directly.
+  const auto lowest_of_decoder =
+      std::find_if(postln.stations.begin(), postln.stations.end(),
+                   [](const Station& s) { return s.side == Side::decoder; });
+  CHECK(gradients.at(lowest_of_decoder - postln.stations.begin()) < gradients.back() / 1000);
   // At first a branch adds little, so the norm's input is α times a stream of size 1.
   CHECK_CLOSE(deepnorm.snapshots.front().norm_inputs.back(), std::pow(54, 0.25), 0.02);
 }

@@ -11,7 +11,8 @@ std::vector<Point> points_on_line(double rate, double slope, double scatter,
   std::vector<Point> points;
   for (const std::int64_t layers : depths) {
     const double centre = rate * std::pow(static_cast<double>(layers), slope);
-    points.push_back({Model::encoder_only(layers), {Trial{centre * scatter}, Trial{centre / scatter}}});
+    points.push_back(
+        {Model::encoder_only(layers), {Trial{centre * scatter}, Trial{centre / scatter}}});
   }
   return points;
 }

@@ -6,6 +6,7 @@
 
 #include "backend/transfer.hpp"
 #include "experiment/kernel_checks.hpp"
+#include "experiment/statistics.hpp"
 #include "formats/files.hpp"
 #include "model/gradient.hpp"
 #include "support/catch.hpp"
@@ -45,7 +46,8 @@ void load(Rig& rig, Backend& backend, const Network& network, const JsonField& f
   std::size_t loaded = 0;
   rig.for_each_tensor([&](const Frame& frame, int unit, Part part) {
     const std::string name = network.tensor_name(frame.block, frame.unit(unit), part);
-    backend.upload(part_of(frame.parameters(unit), part), flattened(file["parameters"][name]).data());
+    backend.upload(part_of(frame.parameters(unit), part),
+                   flattened(file["parameters"][name]).data());
     ++loaded;
   });
   REQUIRE(loaded == file["parameters"].members().size());
@@ -93,7 +95,7 @@ double relative_error(const std::vector<double>& got, const std::vector<double>&
   double largest = 0;
   for (std::size_t i = 0; i < got.size(); ++i) {
     const double error = std::abs(got[i] - expected[i]);
-    if (error > worst || std::isnan(error)) worst = error;
+    worst = worse(worst, error);
     largest = std::max(largest, std::abs(expected[i]));
   }
   return worst / largest;
@@ -108,7 +110,8 @@ void check_all_kernels(Backend& backend) {
 
 std::vector<std::string> exact_files() {
   std::vector<std::string> names;
-  for (const auto& file : std::filesystem::directory_iterator(source_path("data/reference/exact"))) {
+  for (const auto& file :
+       std::filesystem::directory_iterator(source_path("data/reference/exact"))) {
     names.push_back(file.path().stem());
   }
   REQUIRE(names.size() == 11);
@@ -128,7 +131,8 @@ void check_exact_file(const std::string& name, Backend& backend, double toleranc
       Rig rig(backend, network, {.optimizer = optimizer, .trained = trained, .classes = 5}, tape);
       load(rig, backend, network, file);
       CHECK_CLOSE(rig.run().rate,
-                  file["expected"]["rate"][name_of(optimizer)][name_of(trained)].number(), tolerance);
+                  file["expected"]["rate"][name_of(optimizer)][name_of(trained)].number(),
+                  tolerance);
       if (trained == Trained::all) check_passes(rig, backend, network, file["expected"], tolerance);
     }
   }
@@ -152,7 +156,8 @@ void Rig::lay_out(Arena& arena, const StepSettings& settings, Tape tape) {
 
 void Rig::draw(std::uint64_t key) {
   for_each_tensor([&](const Frame& frame, int unit, Part part) {
-    if (part == Part::weight) initialize(backend_, frame.parameters(unit), frame.block, unit, {key});
+    if (part == Part::weight)
+      initialize(backend_, frame.parameters(unit), frame.block, unit, {key});
   });
   probe_->draw_task(backend_, {key});
 }

@@ -8,8 +8,8 @@
 
 namespace deepnorm::test {
 
-void Weights::add(const std::string& name, std::int64_t rows, std::int64_t columns,
-                  const std::vector<Run>& runs) {
+void FreshWeights::add(const std::string& name, std::int64_t rows, std::int64_t columns,
+                       const std::vector<Run>& runs) {
   std::vector<double> values(rows * columns);
   double* next = values.data();
   for (std::size_t turn = 0; next != values.data() + values.size(); ++turn) {
@@ -22,29 +22,29 @@ void Weights::add(const std::string& name, std::int64_t rows, std::int64_t colum
   tensors.push_back({name, {rows, columns}, std::move(values)});
 }
 
-void Weights::add_xavier(const std::string& name, std::int64_t rows, std::int64_t columns,
-                         double gain) {
+void FreshWeights::add_xavier(const std::string& name, std::int64_t rows, std::int64_t columns,
+                              double gain) {
   add(name, rows, columns,
       {{rows * columns, gain * std::sqrt(2 / static_cast<double>(rows + columns))}});
 }
 
-void Weights::add_norm(const std::string& name, std::int64_t width) {
+void FreshWeights::add_norm(const std::string& name, std::int64_t width) {
   tensors.push_back({name, {width}, std::vector<double>(width, 1)});
 }
 
-NamedTensor& Weights::operator[](const std::string& name) {
+NamedTensor& FreshWeights::operator[](const std::string& name) {
   for (NamedTensor& tensor : tensors) {
     if (tensor.name == name) return tensor;
   }
   throw std::out_of_range(name);
 }
 
-void Weights::scale(const std::string& name, double factor) {
+void FreshWeights::scale(const std::string& name, double factor) {
   for (double& value : (*this)[name].values) value *= factor;
 }
 
-Weights torch_encoder(int layers, const EncoderGains& gains, std::int64_t width) {
-  Weights weights;
+FreshWeights torch_encoder(int layers, const EncoderGains& gains, std::int64_t width) {
+  FreshWeights weights;
   const double xavier = 1 / std::sqrt(static_cast<double>(width));
   for (int layer = 0; layer < layers; ++layer) {
     const std::string at = "layers." + std::to_string(layer) + '.';

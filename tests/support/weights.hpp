@@ -9,7 +9,7 @@
 namespace deepnorm::test {
 
 /// Builds a checkpoint from uniform draws that are the same with every standard library.
-class Weights {
+class FreshWeights {
  public:
   /// A run of values that share a standard deviation.
   struct Run {
@@ -43,7 +43,7 @@ struct EncoderGains {
 };
 
 /// The weights of a torch.nn.TransformerEncoder whose feed-forward width is twice its width.
-Weights torch_encoder(int layers, const EncoderGains& gains, std::int64_t width = 32);
+FreshWeights torch_encoder(int layers, const EncoderGains& gains, std::int64_t width = 32);
 
 /// `bytes` with a few random edits within its first `span`, of the kinds that trip parsers.
 std::string mutated(std::string bytes, std::size_t span, std::mt19937_64& random);

@@ -46,7 +46,8 @@ class CudaBackend final : public Backend {
   Memory allocate(Index elements) override {
     void* memory = nullptr;
     check(cudaMalloc(&memory, elements * sizeof(float)), "allocate memory");
-    return {memory, [](void* block) { warn_unless(cudaFree(block) == cudaSuccess, "free memory"); }};
+    return {memory,
+            [](void* block) { warn_unless(cudaFree(block) == cudaSuccess, "free memory"); }};
   }
 
   void upload(const Matrix& out, const double* values) override {

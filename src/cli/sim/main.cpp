@@ -10,8 +10,9 @@ int main(int argc, char** argv) {
                    "deepnorm-sim verify --help"},
       .groups = {},
       .run = {}};
-  return run_program("deepnorm-sim",
-                     {program, measure_command(), verify_command(), merge_command(),
-                      train_command(), report_command(), backends_command(), selftest_command()},
-                     argc, argv);
+  return run_program(
+      "deepnorm-sim",
+      {program, measure_command(), verify_command(), merge_command(), train_command(),
+       vector_command(), report_command(), backends_command(), selftest_command()},
+      argc, argv);
 }

@@ -2,6 +2,7 @@
 
 #include <filesystem>
 
+#include "cli/config_flag.hpp"
 #include "cli/output.hpp"
 #include "deepnorm/error.hpp"
 #include "formats/files.hpp"
@@ -39,6 +40,9 @@ FlagGroup result_flags() {
 void check_result_flags(const Arguments& arguments) {
   arguments.forbid_together("--json", "--csv");
   std::vector<std::string> taken = arguments.files();
+  for (const char* flag : {"--config", "--scheme"}) {
+    if (const auto input = arguments.text(flag)) taken.push_back(*input);
+  }
   for (const char* flag : {"--output", "--html", "--svg"}) {
     const std::optional<std::string> path = arguments.text(flag);
     if (!path) continue;
@@ -48,8 +52,9 @@ void check_result_flags(const Arguments& arguments) {
   }
 }
 
-void deliver(const Arguments& arguments, const Json& json, const std::function<std::string()>& csv,
+void deliver(const Arguments& arguments, Json json, const std::function<std::string()>& csv,
              const std::function<std::string(bool colour)>& text) {
+  add_config_json(arguments, json);
   print(arguments.has("--json") || arguments.has("--shard") ? json.dump()
         : arguments.has("--csv")                            ? csv()
                                                             : text(wants_colour()));

@@ -72,6 +72,7 @@ Simulation read_simulation(const Arguments& arguments, const Simulation& default
   s.optimizer = arguments.choice<Optimizer>("--optimizer").value_or(s.optimizer);
   s.trained = arguments.choice<Trained>("--train").value_or(s.trained);
   s.seed = read_seed(arguments);
+  for (const std::string& caveat : simulation_caveats(arguments, s.shape)) print_note(caveat);
   warn_about(s.model, s.recipes.front());
   return s;
 }

@@ -30,7 +30,8 @@ cublasStatus_t cublasSgemmStridedBatched(cublasHandle_t handle, cublasOperation_
                                          long long stride_b, const float* beta, float* c, int ldc,
                                          long long stride_c, int batches) {
   // Stricter than cuBLAS: the back end must have asked for true float32.
-  if (handle == nullptr || handle->mode != CUBLAS_PEDANTIC_MATH) return CUBLAS_STATUS_NOT_INITIALIZED;
+  if (handle == nullptr || handle->mode != CUBLAS_PEDANTIC_MATH)
+    return CUBLAS_STATUS_NOT_INITIALIZED;
   const bool plain_a = transa == CUBLAS_OP_N;
   const bool plain_b = transb == CUBLAS_OP_N;
   if (std::min({m, n, k, batches}) < 0 || lda < std::max(1, plain_a ? m : k) ||

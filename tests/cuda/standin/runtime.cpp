@@ -191,7 +191,8 @@ cudaError_t cudaMalloc(void** memory, std::size_t bytes) {
 }
 
 cudaError_t cudaFree(void* memory) {
-  if (standin::allocations.erase(static_cast<const char*>(memory)) == 0) return cudaErrorInvalidValue;
+  if (standin::allocations.erase(static_cast<const char*>(memory)) == 0)
+    return cudaErrorInvalidValue;
   std::free(memory);
   return cudaSuccess;
 }

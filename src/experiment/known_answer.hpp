@@ -1,0 +1,29 @@
+#pragma once
+
+#include <vector>
+
+#include "deepnorm/probe.hpp"
+#include "formats/safetensors_writer.hpp"
+
+namespace deepnorm {
+
+/// The most numbers that a known-answer test may hold.
+inline constexpr double max_known_answer_values = 5e7;
+
+/// Weights, inputs and the right outputs, to test someone else's layers with.
+struct KnownAnswer {
+  /// Parameters by torchscale's names; `encoder_input`, `decoder_input`, `output` and, in an
+  /// encoder-decoder, `encoder_output`, each [sequence][token][feature]. The outputs are computed
+  /// in float64 from the other tensors, which are exact in float32.
+  std::vector<NamedTensor> tensors;
+  /// The greatest absolute error to allow a float32 implementation.
+  double tolerance = 0;
+  /// The least error that comes of leaving α off one sublayer, over those tried: the lowest, middle
+  /// and highest of each stack. Empty if α is 1.
+  std::optional<double> missing_alpha_error;
+};
+
+/// For the simulation's first recipe. Throws InputError if the model is too large.
+KnownAnswer known_answer(const Simulation& simulation);
+
+}  // namespace deepnorm

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <chrono>
+#include <optional>
+#include <string>
+
+namespace deepnorm::bench {
+
+template <class Action>
+double seconds_of(const Action& action) {
+  const auto start = std::chrono::steady_clock::now();
+  action();
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+/// The GFLOP/s of multiply-adds alone, on `threads` at once.
+double peak_gflops(int threads);
+/// Each kernel on one thread, on simd and on the reference.
+std::string kernel_table(double peak);
+
+struct WorkloadOptions {
+  int repeats = 3;
+  /// Commands to which a peer's own arguments are appended.
+  std::optional<std::string> probe_peer{};
+  std::optional<std::string> train_peer{};
+};
+
+/// Whole processes, on all cores.
+std::string workload_table(double peak, const WorkloadOptions& options);
+/// The large runs: 3.7 billion parameters, and 20,000 layers, in 2 GB.
+std::string scale_table();
+
+}  // namespace deepnorm::bench

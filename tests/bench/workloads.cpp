@@ -1,0 +1,149 @@
+#include <fmt/format.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <sstream>
+
+#include "bench/bench.hpp"
+#include "deepnorm/error.hpp"
+#include "formats/numbers.hpp"
+#include "formats/table.hpp"
+
+namespace deepnorm::bench {
+namespace {
+
+struct Process {
+  double seconds = HUGE_VAL;
+  double peak_bytes = 0;
+  std::string output;
+};
+
+Process run_process(const std::string& command) {
+  Process process;
+  std::array<int, 2> ends{};
+  if (pipe(ends.data()) != 0) throw InputError("cannot make a pipe.");
+  int status = -1;
+  rusage usage{};
+  process.seconds = seconds_of([&] {
+    const pid_t child = fork();
+    if (child == 0) {
+      dup2(ends[1], STDOUT_FILENO);
+      execl("/bin/sh", "sh", "-c", command.c_str(), nullptr);
+      _exit(127);
+    }
+    close(ends[1]);
+    std::array<char, 4096> chunk{};
+    for (ssize_t count = 0; (count = read(ends[0], chunk.data(), chunk.size())) > 0;) {
+      process.output.append(chunk.data(), count);
+    }
+    close(ends[0]);
+    wait4(child, &status, 0, &usage);
+  });
+  if (status != 0) throw InputError("this command failed: " + command);
+  process.peak_bytes = static_cast<double>(usage.ru_maxrss) * 1024;
+  return process;
+}
+
+double last_number_in(const std::string& output) {
+  std::optional<double> last;
+  std::istringstream words(output);
+  for (std::string word; words >> word;) {
+    if (const auto number = parse_real(word)) last = number;
+  }
+  if (!last) throw InputError("the peer printed no number.");
+  return *last;
+}
+
+/// An encoder-decoder with equal depths, on 64 tokens.
+struct Workload {
+  std::string name;
+  int layers;
+  /// The trials of a probe, or the steps of training.
+  int count;
+  double width = 64;
+  double ffn = 128;
+  int heads = 2;
+  bool trains = false;
+
+  [[nodiscard]] double parameters() const { return layers * (12 * width + 4 * ffn) * width; }
+
+  /// The multiply-adds that we really do in products, times two. A probe under SGD makes three
+  /// passes, and takes the step through Gram matrices.
+  [[nodiscard]] double operations() const {
+    constexpr double tokens = 64;
+    const double attention = layers * 3 * width * (trains ? 6 * 8 : 10 * 16);
+    const double gram = trains ? 0 : layers * tokens * (22 * width + 4 * ffn);
+    return 2 * tokens * count * (3 * parameters() + attention + gram);
+  }
+
+  [[nodiscard]] Process run(const std::string& more = "") const {
+    return run_process(
+        fmt::format("exec '{}' {} {} --arch encdec --layers {} --width {} --ffn {} --heads {} {}",
+                    DEEPNORM_SIM, trains ? "train --base-layers 18 --steps" : "measure --trials",
+                    count, layers, width, ffn, heads, more));
+  }
+
+  [[nodiscard]] std::optional<double> peer_seconds(const WorkloadOptions& options) const {
+    const std::optional<std::string>& peer = trains ? options.train_peer : options.probe_peer;
+    if (!peer) return std::nullopt;
+    return last_number_in(
+        run_process(trains
+                        ? fmt::format("{} deepnorm {} 5e-4 20 0", *peer, layers)
+                        : fmt::format("{} {} {} {} {} {}", *peer, layers, count, width, ffn, heads))
+            .output);
+  }
+};
+
+const Workload wide{"wide", 18, 2, 512, 2048, 8};
+
+}  // namespace
+
+std::string workload_table(double peak, const WorkloadOptions& options) {
+  std::vector<Row> rows{{"workload", "seconds", "GFLOP/s", "of peak", "memory", "x reference",
+                         "peer's seconds", "x peer"}};
+  for (const Workload& load : {Workload{"small and deep", 100, 8}, wide,
+                               Workload{"a training step", 500, 50, 64, 128, 2, true}}) {
+    Process best;
+    std::optional<double> peer;
+    // The two take turns, so both meet the same disturbances.
+    for (int repeat = 0; repeat < options.repeats; ++repeat) {
+      if (const Process run = load.run(); run.seconds < best.seconds) best = run;
+      if (const auto seconds = load.peer_seconds(options))
+        peer = std::min(*seconds, peer.value_or(*seconds));
+    }
+    const double seconds = best.seconds / (load.trains ? load.count : 1);
+    const double gflops = load.operations() / best.seconds / 1e9;
+    const std::string reference =
+        load.trains ? "-"
+                    : fmt::format("{:.1f}", load.run("--backend reference").seconds / seconds);
+    rows.push_back({load.name, significant(seconds, 3), fmt::format("{:.0f}", gflops),
+                    fmt::format("{:.0f}%", 100 * gflops / peak), bytes_text(best.peak_bytes),
+                    reference, peer ? significant(*peer, 3) : "-",
+                    peer ? fmt::format("{:.2f}", *peer / seconds) : "-"});
+  }
+  return table_text(rows, "lr");
+}
+
+std::string scale_table() {
+  std::vector<Row> rows{
+      {"with --max-memory 2G", "seconds", "memory", "ns per parameter and trial"}};
+  const auto add = [&](const Workload& load, const std::string& optimizer) {
+    const Process run = load.run("--max-memory 2G --optimizer " + optimizer);
+    rows.push_back({fmt::format("{0} + {0} layers, width {1}, {2} x {3}", load.layers, load.width,
+                                load.count, optimizer),
+                    significant(run.seconds, 3), bytes_text(run.peak_bytes),
+                    significant(1e9 * run.seconds / load.parameters() / load.count, 3)});
+  };
+  for (const char* optimizer : {"sgd", "adam"}) {
+    add(wide, optimizer);
+    add({"", 500, 1, 512, 2048, 8}, optimizer);
+  }
+  for (const int layers : {100, 1000, 10000}) add({"", layers, 8}, "sgd");
+  return table_text(rows, "lr");
+}
+
+}  // namespace deepnorm::bench
