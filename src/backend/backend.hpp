@@ -76,6 +76,9 @@ class Backend {
   virtual void upload(const Matrix& out, const double* values) = 0;
   virtual void download(double* values, const Matrix& in) = 0;
 
+  /// A hint that this memory is about to be used.
+  virtual void expect(const Matrix& /*soon*/) {}
+
   virtual void fill(const Matrix& out, double value) = 0;
   virtual void draw_normal(const Matrix& out, const Draw& draw, double deviation) = 0;
   /// Each column is 0 but for a 1 in a uniformly drawn row.

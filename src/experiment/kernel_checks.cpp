@@ -188,8 +188,8 @@ std::vector<KernelCheck> check_kernels(Backend& backend) {
       {"optimizers", check_optimizers},
       {"random numbers", check_random}};
   const std::vector<std::pair<Index, Index>> shapes{
-      {1, 1},  {5, 3},  {8, 4},  {3, 5},   {14, 7},  {20, 8},  {7, 9},   {16, 15},  {17, 16},
-      {6, 17}, {4, 31}, {9, 32}, {13, 33}, {12, 63}, {64, 64}, {10, 65}, {150, 48}, {3, 300}};
+      {1, 1},  {5, 3},  {8, 4},  {3, 5},   {14, 7},  {20, 8},  {7, 9},   {16, 15},   {17, 16},
+      {6, 17}, {4, 31}, {9, 32}, {13, 33}, {12, 63}, {64, 64}, {10, 65}, {330, 110}, {3, 300}};
   const std::unique_ptr<Backend> reference = make_reference_backend(Precision::float64);
   std::vector<KernelCheck> checks;
   for (const auto& [name, run] : kernels) {

@@ -6,25 +6,37 @@
 
 #include "experiment/reversal_task.hpp"
 #include "model/head.hpp"
-#include "model/passes.hpp"
+#include "model/sliced_passes.hpp"
 
 namespace deepnorm {
+
+/// How a training run is laid out. It changes no bit of the result.
+struct TrainerLayout {
+  Tape tape = Tape::values;
+  /// The parts of the batch, and the most threads that update blocks at once.
+  Index slices = 1;
+  int hands = 1;
+};
 
 /// A network with embeddings, a head and an optimizer's state.
 class Trainer {
  public:
-  Trainer(Arena& arena, const Network& network, Optimizer optimizer, Trained trained, Tape tape);
+  using Pause = SlicedPasses::Pause;
 
-  void initialize(Backend& backend, const Draw& run, const Passes::Visit& on_block);
+  Trainer(Arena& arena, const Network& network, Optimizer optimizer, Trained trained,
+          const TrainerLayout& layout);
+
+  void initialize(const Hands& hands, const Draw& run, const Pause& pause);
   /// The forward pass alone. Returns the last stack's output, [feature][token].
-  const Matrix& evaluate(Backend& backend, const ReversalBatch& batch,
-                         const Passes::Visit& on_block);
+  const Matrix& evaluate(const Hands& hands, const ReversalBatch& batch,
+                         const SlicedPasses::Visit& visit, const Pause& pause);
   /// The mean loss of the batch that evaluate() was last given.
   double score(Backend& backend, const ReversalBatch& batch);
-  /// After score(): the backward pass, which updates each block as it goes. `gradient_squares`
-  /// names a 1 × 1 matrix to add a block's squared gradient to, or an absent one.
-  void descend(Backend& backend, std::int64_t step, double learning_rate,
-               const std::function<Matrix(const Block&)>& gradient_squares);
+  /// After score(): the backward pass, which updates the blocks as it goes. `gradient_squares`,
+  /// called on any thread, names a 1 × 1 matrix to add a block's squared gradient to, or an absent
+  /// one.
+  void descend(const Hands& hands, std::int64_t step, double learning_rate,
+               const std::function<Matrix(const Block&)>& gradient_squares, const Pause& pause);
 
   /// Every parameter: the blocks', and each table outside them.
   StoredWeights& weights() { return weights_; }
@@ -44,11 +56,22 @@ class Trainer {
     Matrix one_hot;
   };
 
+  /// One thread's scratch.
+  struct Desk {
+    Matrix gradient;
+    Matrix input;
+    Matrix cotangent;
+    Matrix sums;
+  };
+
   Tensor with_moments(Arena& arena, const Matrix& value) const;
   Tensor tensor_of(Backend& backend, const Block& block, int unit, Part part);
   static void clear_moments(Backend& backend, const Tensor& tensor);
-  void update(Backend& backend, const Tensor& tensor, const Matrix& gradient,
+  void initialize_block(Backend& backend, const Block& block, const Draw& run);
+  void update(Backend& backend, const Desk& desk, const Tensor& tensor, const Matrix& gradient,
               const AdamStep& step) const;
+  void update_block(Backend& backend, const Desk& desk, const Block& block, const AdamStep& step,
+                    const Matrix& squares);
   void update_table(Backend& backend, const Tensor& table, Product gradient,
                     const AdamStep& step) const;
 
@@ -57,12 +80,11 @@ class Trainer {
   Trained trained_;
   StoredWeights weights_;
   std::array<std::optional<StoredWeights>, 2> moments_;
-  Passes passes_;
+  SlicedPasses passes_;
   Head head_;
   Tensor head_tensor_;
   std::vector<Embedding> embeddings_;
-  Matrix gradient_room_;
-  Matrix sums_;
+  std::vector<Desk> desks_;
 };
 
 }  // namespace deepnorm

@@ -20,10 +20,11 @@ class Worker {
   /// Thrown by advance() to end a job early.
   struct Stopped {};
 
-  Worker(Backend& backend, void* memory, Monitor& monitor)
-      : backend_(backend), memory_(memory), monitor_(monitor) {}
+  Worker(Backend& backend, Team& team, void* memory, Monitor& monitor)
+      : backend_(backend), team_(team), memory_(memory), monitor_(monitor) {}
 
   [[nodiscard]] Backend& backend() const { return backend_; }
+  [[nodiscard]] Team& team() const { return team_; }
   /// The worker's memory, for `trials` of `each` elements.
   [[nodiscard]] Arena arena(double each, Index trials) const {
     return {memory_, static_cast<Index>(each), trials};
@@ -36,6 +37,7 @@ class Worker {
 
  private:
   Backend& backend_;
+  Team& team_;
   void* memory_;
   Monitor& monitor_;
 };

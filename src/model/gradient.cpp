@@ -8,13 +8,17 @@ bool moves(const Unit& unit, Part part, Trained trained) {
   return part == Part::weight || trained != Trained::matrices;
 }
 
+void write_gradient(Backend& backend, const Matrix& out, const Unit& unit, Part part,
+                    const Matrix& x, const Matrix& dy) {
+  if (part == Part::bias) return backend.sum_rows(out, unit.scale, dy, {});
+  if (unit.is_norm()) return backend.sum_rows(out, unit.scale, dy, x);
+  backend.multiply(out, {.a = dy, .b = x, .transpose_b = true, .scale = unit.scale});
+}
+
 void write_gradient(const Matrix& out, const Frame& frame, int unit, Part part) {
   const Unit& own = frame.unit(unit);
-  const Matrix dy = frame.cotangent(own.output);
-  if (part == Part::bias) return frame.backend.sum_rows(out, own.scale, dy, {});
-  const Matrix x = frame.value(own.input);
-  if (own.is_norm()) return frame.backend.sum_rows(out, own.scale, dy, x);
-  frame.backend.multiply(out, {.a = dy, .b = x, .transpose_b = true, .scale = own.scale});
+  write_gradient(frame.backend, out, own, part, frame.value(own.input),
+                 frame.cotangent(own.output));
 }
 
 void rescale_to(Backend& backend, const Matrix& direction, const Matrix& tensor,

@@ -12,6 +12,8 @@ inline const Matrix& part_of(const Parameters& parameters, Part part) {
 bool moves(const Unit& unit, Part part, Trained trained);
 
 /// Writes the loss's gradient for one tensor, from its unit's input and its output's cotangent.
+void write_gradient(Backend& backend, const Matrix& out, const Unit& unit, Part part,
+                    const Matrix& x, const Matrix& dy);
 void write_gradient(const Matrix& out, const Frame& frame, int unit, Part part);
 
 /// LAMB's trust ratio: rescales `direction` to the norm of `tensor`. `sums` is 1 × 2 scratch.

@@ -28,6 +28,13 @@ class Network {
  public:
   Network(const Model& model, const Constants& constants, const Dimensions& dimensions);
 
+  /// The same blocks, on another number of sequences.
+  [[nodiscard]] Network with_batch(Index batch) const {
+    Network other = *this;
+    other.dimensions_.batch = batch;
+    return other;
+  }
+
   [[nodiscard]] const Dimensions& dimensions() const { return dimensions_; }
   [[nodiscard]] const std::vector<Side>& sides() const { return sides_; }
   /// One for each kind of block.

@@ -10,6 +10,8 @@ namespace deepnorm {
 enum class Tape {
   /// Values and cotangents: the least work for replay().
   everything,
+  /// Values, and the cotangents of the last recent_blocks that backward() has passed.
+  recent,
   /// Values alone: enough for backward(), but not for replay().
   values,
   /// One slot for each block, which holds its input and later its cotangent. The rest is computed
@@ -28,19 +30,23 @@ class Passes {
   [[nodiscard]] const Store& values() const { return values_; }
   [[nodiscard]] const Store& cotangents() const { return cotangents_; }
 
-  /// From values().input() to values().output().
-  void forward(Backend& backend, Weights& weights, const Visit& visit) const;
-  /// From cotangents().output() down to cotangents().input(). A visit may change its block's
-  /// weights.
-  void backward(Backend& backend, Weights& weights, const Visit& visit) const;
+  /// From values().input() to values().output(), or over blocks `begin` to `end` − 1 of the way.
+  void forward(Backend& backend, Weights& weights, const Visit& visit, Index begin = 0,
+               std::optional<Index> end = {}) const;
+  /// From cotangents().output() down to cotangents().input(), or over a part of the way.
+  void backward(Backend& backend, Weights& weights, const Visit& visit, Index begin = 0,
+                std::optional<Index> end = {}) const;
   /// After backward(): upward again, with each block's values and cotangents in place.
   void replay(Backend& backend, Weights& weights, const Visit& visit) const;
 
  private:
   [[nodiscard]] Frame frame(Backend& backend, Weights& weights, Index number) const;
   [[nodiscard]] Matrix slot(const Frame& frame) const;
+  /// Tells the back end what the visit to another block, if there is one, will touch.
+  void expect(const Frame& frame, Index number, bool with_cotangents) const;
 
   const Network& network_;
+  Tape tape_;
   bool recomputes_;
   Store values_;
   Store cotangents_;

@@ -13,9 +13,14 @@ Store::Store(Arena& arena, const Network& network, Keep keep)
   Index passing_rows = 0;
   for (const Graph& graph : network.graphs()) {
     places_.push_back(places_in(graph));
+    kept_heights_.push_back(rows_in(graph, true));
     passing_rows = std::max(passing_rows, rows_in(graph, false));
   }
-  kept_ = arena.slab(kept_rows_.total() * static_cast<double>(tokens));
+  // The lowest recent block also writes to the one below it.
+  const double rows = keep == Keep::recent_cotangents
+                          ? static_cast<double>((recent_blocks + 1) * kept_rows_.largest())
+                          : kept_rows_.total();
+  kept_ = arena.slab(rows * static_cast<double>(tokens));
   passing_ = arena.take(passing_rows, tokens);
   for (Matrix& relay : relay_) relay = arena.take(width, tokens);
   for (const Side side : network.sides()) {
@@ -29,8 +34,8 @@ std::vector<Store::Place> Store::places_in(const Graph& graph) const {
   std::array<Index, 2> next_row{};
   for (std::size_t id = output_value; id < places.size(); ++id) {
     const Value& value = graph.values[id];
-    const bool kept = (keep_ == Keep::values && value.read_later) ||
-                      (keep_ == Keep::cotangents && value.cotangent_read_later);
+    const bool kept = keep_ == Keep::values ? value.read_later
+                                            : keep_ != Keep::nothing && value.cotangent_read_later;
     places[id] = {kept, next_row[kept ? 1 : 0]};
     next_row[kept ? 1 : 0] += value.rows;
   }
@@ -46,6 +51,14 @@ Index Store::rows_in(const Graph& graph, bool kept) const {
   return rows;
 }
 
+Matrix Store::kept_of(const Block& block) const {
+  const Index row = keep_ == Keep::recent_cotangents
+                        ? block.number % (recent_blocks + 1) * kept_rows_.largest()
+                        : kept_rows_.offset(block);
+  const Index tokens = network_.dimensions().tokens();
+  return kept_.carve(row * tokens, kept_heights_[block.kind], tokens);
+}
+
 Matrix Store::at(const Block& block, ValueId id) const {
   if (id == memory_value) return outputs_[Side::encoder];
   if (id == input_value) {
@@ -56,7 +69,7 @@ Matrix Store::at(const Block& block, ValueId id) const {
   const Place place = places_[block.kind][id];
   const Index rows = block.graph->values[id].rows;
   const Index tokens = network_.dimensions().tokens();
-  if (place.kept) return kept_.carve((kept_rows_.offset(block) + place.row) * tokens, rows, tokens);
+  if (place.kept) return kept_of(block).block(place.row, 0, rows, tokens);
   if (id == output_value) return relay_[block.position % 2];
   return passing_.carve(place.row * tokens, rows, tokens);
 }

@@ -9,7 +9,9 @@
 namespace deepnorm {
 
 /// What a Store holds for every block at once. The rest shares one block's worth of room.
-enum class Keep { nothing, values, cotangents };
+enum class Keep { nothing, values, cotangents, recent_cotangents };
+/// How many blocks count as recent.
+inline constexpr Index recent_blocks = 16;
 
 /// One matrix for each value of each block: the values themselves, their cotangents, or their
 /// tangents. A block's input is the same memory as the output of the block below.
@@ -18,6 +20,8 @@ class Store {
   Store(Arena& arena, const Network& network, Keep keep);
 
   [[nodiscard]] Matrix at(const Block& block, ValueId id) const;
+  /// All that is kept of a block, as one span.
+  [[nodiscard]] Matrix kept_of(const Block& block) const;
   /// A stack's input and output are always kept.
   [[nodiscard]] const Matrix& input(Side side) const { return inputs_[side]; }
   [[nodiscard]] const Matrix& output(Side side) const { return outputs_[side]; }
@@ -39,6 +43,7 @@ class Store {
   Network::Layout kept_rows_;
   /// For each kind of block.
   std::vector<std::vector<Place>> places_;
+  std::vector<Index> kept_heights_;
   Matrix kept_;
   Matrix passing_;
   /// Outputs that are not kept take turns in these.

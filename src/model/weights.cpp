@@ -55,7 +55,11 @@ StoredWeights::StoredWeights(Arena& arena, const Network& network)
 
 Parameters StoredWeights::get(Backend& /*backend*/, const Block& block, int unit) {
   const Unit& own = block.graph->units[unit];
-  return own.in(room_.carve(layout_.offset(block) + own.offset, 0, 0));
+  return own.in(stored(block).carve(own.offset, 0, 0));
+}
+
+Matrix StoredWeights::stored(const Block& block) const {
+  return room_.carve(layout_.offset(block), 1, block.graph->parameter_size);
 }
 
 Index largest_unit(const Network& network) {

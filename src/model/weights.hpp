@@ -17,6 +17,8 @@ class Weights {
 
   /// Valid at least until another block's are asked for.
   virtual Parameters get(Backend& backend, const Block& block, int unit) = 0;
+  /// All of a block's parameters as one span, if they are stored.
+  [[nodiscard]] virtual Matrix stored(const Block& /*block*/) const { return {}; }
 };
 
 /// The stream of one named tensor outside the blocks, such as a stack's input.
@@ -53,6 +55,7 @@ class StoredWeights final : public Weights {
  public:
   StoredWeights(Arena& arena, const Network& network);
   Parameters get(Backend& backend, const Block& block, int unit) override;
+  [[nodiscard]] Matrix stored(const Block& block) const override;
 
  private:
   Network::Layout layout_;

@@ -35,14 +35,14 @@ TEST_CASE("the simulator's shape and caveats come from the config") {
   CHECK(read_shape(arguments) == Shape{40, 160, 5, Activation::swiglu, Norm::rmsnorm});
   CHECK(read_small_shape(arguments, {8, 16, 2}) ==
         Shape{8, 16, 2, Activation::swiglu, Norm::rmsnorm});
-  const std::string caveats = join(simulation_caveats(arguments), "\n");
+  const std::string caveats = join(simulation_caveats(arguments, read_shape(arguments)), "\n");
   for (const char* part : {"8 experts", "rotary positions", "grouped key and value heads (2)",
                            "6 heads of size 5; the simulator runs 5 of size 8"}) {
     CHECK_CONTAINS(caveats, part);
   }
   const std::string plain = scratch.write("bert.json", R"({"model_type": "bert", "hidden_size": 8,
       "num_attention_heads": 2, "intermediate_size": 16, "hidden_act": "gelu"})");
-  CHECK(simulation_caveats({{{"--config", plain}}, {}}).empty());
+  CHECK(simulation_caveats({{{"--config", plain}}, {}}, {8, 16, 2, Activation::gelu}).empty());
 }
 
 TEST_CASE("plan gives factors, fused slices and the warning about a tied head") {

@@ -13,12 +13,12 @@ std::vector<double> trial_rates(const ProbeSettings& settings, const Execution& 
   return rates;
 }
 
-TEST_CASE("threads change no bit, whether they share trials or one trial's kernels") {
+TEST_CASE("threads change no bit, whether they share trials or one trial's kernels", "[slow]") {
   for (const Optimizer optimizer : every<Optimizer>()) {
     const ProbeSettings settings{.simulation = {.model = Model::encoder_decoder(2, 2),
-                                                .shape = {.width = 90, .ffn = 200, .heads = 3},
-                                                .batch = 3,
-                                                .sequence_length = 13,
+                                                .shape = {.width = 210, .ffn = 470, .heads = 3},
+                                                .batch = 7,
+                                                .sequence_length = 29,
                                                 .optimizer = optimizer,
                                                 .trained = Trained::all},
                                  .trials = optimizer == Optimizer::sgd ? 3 : 1};

@@ -14,6 +14,8 @@
 namespace deepnorm {
 namespace {
 
+void no_pause(Index /*begin*/, Index /*end*/) {}
+
 /// A tiny trainer in float64, with each tensor and its learning-rate multiplier.
 struct TinyTrainer {
   TinyTrainer(const Model& model, const Recipe& recipe, Optimizer optimizer)
@@ -22,17 +24,19 @@ struct TinyTrainer {
                 {{4, 3, 2, Activation::gelu}, 1, stack_sequence_length(arch, 3)}),
         memory(backend->allocate(room)),
         arena(memory.get(), room, 1),
-        trainer(arena, network, optimizer, Trained::all, Tape::values) {
+        trainer(arena, network, optimizer, Trained::all, {}) {
     REQUIRE(arena.size() <= room);
-    trainer.initialize(*backend, {.key = 5}, [&](const Frame& frame) {
-      for (int unit = 0; unit < frame.units(); ++unit) {
+    trainer.initialize(Hands(*backend), {.key = 5}, no_pause);
+    for (Index number = 0; number < network.blocks(); ++number) {
+      const Block block = network.block(number);
+      for (int unit = 0; unit < std::ssize(block.graph->units); ++unit) {
         for (const Part part : {Part::weight, Part::bias}) {
-          const Group group = frame.unit(unit).group[part];
-          tensors.emplace_back(part_of(frame.parameters(unit), part),
-                               frame.block.constants->lr_multiplier[optimizer][group]);
+          const Group group = block.graph->units[unit].group[part];
+          tensors.emplace_back(part_of(trainer.weights().get(*backend, block, unit), part),
+                               block.constants->lr_multiplier[optimizer][group]);
         }
       }
-    });
+    }
     for (const Matrix& table : trainer.tables()) tensors.emplace_back(table, 1);
   }
 
@@ -40,7 +44,8 @@ struct TinyTrainer {
     return reversal_batch(arch, 1, 3, 6, step);
   }
   std::vector<double> output(const ReversalBatch& of) {
-    return values_of(*backend, trainer.evaluate(*backend, of, [](const Frame&) {}));
+    return values_of(*backend, trainer.evaluate(
+                                   Hands(*backend), of, [](const Frame&, Index) {}, no_pause));
   }
   double loss(std::int64_t step) {
     output(batch(step));
@@ -113,7 +118,8 @@ TEST_CASE("several steps match textbook optimizers on numerical gradients", "[sl
     std::vector<TextbookOptimizer> states(twin.tensors.size());
     for (std::int64_t step = 1; step <= 4; ++step) {
       real.loss(step);
-      real.trainer.descend(*real.backend, step, rate, [](const Block&) { return Matrix{}; });
+      real.trainer.descend(
+          Hands(*real.backend), step, rate, [](const Block&) { return Matrix{}; }, no_pause);
       std::vector<std::vector<double>> next;
       for (const auto& [tensor, multiplier] : twin.tensors) {
         next.push_back(states[next.size()].stepped(optimizer, values_of(*twin.backend, tensor),
@@ -180,11 +186,14 @@ TEST_CASE("threads and memory change no bit of training", "[slow]") {
   TrainingSettings settings(Model::encoder_decoder(20, 20));
   settings.steps = 3;
   // The weights and moments take 22 MB, and the tape would take 10 more.
-  const TrainingRun tight = train(settings, {.threads = 2, .max_memory = 45e6}).runs[0];
   const TrainingRun plain = train(settings, {.threads = 1}).runs[0];
-  CHECK(tight.losses == plain.losses);
-  CHECK(tight.snapshots.back().gradient_norms == plain.snapshots.back().gradient_norms);
-  CHECK(tight.snapshots.back().norm_inputs == plain.snapshots.back().norm_inputs);
+  for (const Execution& execution :
+       {Execution{.threads = 2}, Execution{.threads = 2, .max_memory = 45e6}}) {
+    const TrainingRun other = train(settings, execution).runs[0];
+    CHECK(other.losses == plain.losses);
+    CHECK(other.snapshots.back().gradient_norms == plain.snapshots.back().gradient_norms);
+    CHECK(other.snapshots.back().norm_inputs == plain.snapshots.back().norm_inputs);
+  }
 }
 
 TEST_CASE("a shallow Post-LN stack learns in every architecture, so the task is fair", "[slow]") {

@@ -12,45 +12,97 @@
 HWY_BEFORE_NAMESPACE();
 namespace deepnorm::simd::HWY_NAMESPACE {
 
+/// Calls visit(count, first) for groups of `count` vectors side by side. A group reads whole cache
+/// lines, and its sums are independent, which hides the latency of an addition.
+template <class Visit>
+HWY_INLINE void for_each_group(Range columns, const Visit& visit) {
+  constexpr int group = 4;
+  for (; columns.size() >= group * lanes; columns.begin += group * lanes) {
+    visit(std::integral_constant<int, group>{}, WholeVector{columns.begin});
+  }
+  for_each_vector(columns, [&](auto at) HWY_ATTR { visit(std::integral_constant<int, 1>{}, at); });
+}
+
+/// Calls visit(i, access, row) over all rows of a group.
+template <int Count, class Access, class Visit>
+HWY_INLINE void down_group(Access first, Index rows, const Visit& visit) {
+  for (Index row = 0; row < rows; ++row) {
+#pragma GCC unroll 4
+    for (int i = 0; i < Count; ++i) {
+      Access at = first;
+      at.column += i * lanes;
+      visit(i, at, row);
+    }
+  }
+}
+
+template <int Count, class Access>
+HWY_NOINLINE void normalize_group(Tile out, Tile inverse_deviation, Tile x, Access first,
+                                  bool centre, float epsilon) {
+  const Vector per_row = splat(1 / static_cast<float>(x.rows));
+  Vector mean[Count];
+  Vector factor[Count];
+  down_group<Count>(first, 1, [&](int i, auto, Index) HWY_ATTR { mean[i] = factor[i] = zeros(); });
+  down_group<Count>(first, centre ? x.rows : 0, [&](int i, auto at, Index row) HWY_ATTR {
+    mean[i] = hn::MulAdd(at.load(x, row), per_row, mean[i]);
+  });
+  down_group<Count>(first, x.rows, [&](int i, auto at, Index row) HWY_ATTR {
+    const Vector z = hn::Sub(at.load(x, row), mean[i]);
+    factor[i] = hn::MulAdd(z, z, factor[i]);
+  });
+  down_group<Count>(first, 1, [&](int i, auto at, Index) HWY_ATTR {
+    const Vector deviation = hn::Sqrt(hn::MulAdd(factor[i], per_row, splat(epsilon)));
+    factor[i] = hn::Add(hn::Div(splat(1), deviation), poison(deviation));
+    at.store(inverse_deviation, 0, factor[i]);
+  });
+  down_group<Count>(first, x.rows, [&](int i, auto at, Index row) HWY_ATTR {
+    at.store(out, row, hn::Mul(hn::Sub(at.load(x, row), mean[i]), factor[i]));
+  });
+}
+
+template <int Count, class Access>
+HWY_NOINLINE void normalize_derivative_group(Tile out, Tile v, Tile normalized,
+                                             Tile inverse_deviation, Tile addend, Access first,
+                                             bool centre) {
+  const float per_row = 1 / static_cast<float>(v.rows);
+  Vector mean[Count];
+  Vector along[Count];
+  Vector factor[Count];
+  down_group<Count>(first, 1, [&](int i, auto, Index) HWY_ATTR { mean[i] = along[i] = zeros(); });
+  down_group<Count>(first, v.rows, [&](int i, auto at, Index row) HWY_ATTR {
+    const Vector value = at.load(v, row);
+    mean[i] = hn::Add(mean[i], value);
+    along[i] = hn::MulAdd(value, at.load(normalized, row), along[i]);
+  });
+  down_group<Count>(first, 1, [&](int i, auto at, Index) HWY_ATTR {
+    mean[i] = hn::Mul(mean[i], splat(centre ? per_row : 0));
+    along[i] = hn::Mul(along[i], splat(per_row));
+    factor[i] = at.load(inverse_deviation, 0);
+  });
+  down_group<Count>(first, v.rows, [&](int i, auto at, Index row) HWY_ATTR {
+    const Vector across =
+        hn::NegMulAdd(at.load(normalized, row), along[i], hn::Sub(at.load(v, row), mean[i]));
+    at.store(out, row, hn::MulAdd(across, factor[i], addend ? at.load(addend, row) : zeros()));
+  });
+}
+
 inline void normalize(Tile out, Tile inverse_deviation, Tile x, Range columns, bool centre,
                       float epsilon) {
-  const Vector per_row = splat(1 / static_cast<float>(x.rows));
-  for_each_vector(columns, [&](auto at) HWY_ATTR {
-    const auto value = [&](Index row) HWY_ATTR { return at.load(x, row); };
-    const Vector mean = centre ? hn::Mul(sum_over_rows(x.rows, value), per_row) : zeros();
-    const Vector squares = sum_over_rows(x.rows, [&](Index row) HWY_ATTR {
-      const Vector z = hn::Sub(value(row), mean);
-      return hn::Mul(z, z);
-    });
-    const Vector deviation = hn::Sqrt(hn::MulAdd(squares, per_row, splat(epsilon)));
-    const Vector factor = hn::Add(hn::Div(splat(1), deviation), poison(squares));
-    at.store(inverse_deviation, 0, factor);
-    for (Index row = 0; row < x.rows; ++row) {
-      at.store(out, row, hn::Mul(hn::Sub(value(row), mean), factor));
-    }
+  for_each_group(columns, [&](auto count, auto first) HWY_ATTR {
+    normalize_group<count()>(out, inverse_deviation, x, first, centre, epsilon);
   });
 }
 
 inline void normalize_derivative(Tile out, Tile v, Tile normalized, Tile inverse_deviation,
                                  Tile addend, Range columns, bool centre) {
-  const Vector per_row = splat(1 / static_cast<float>(v.rows));
-  for_each_vector(columns, [&](auto at) HWY_ATTR {
-    const auto value = [&](Index row) HWY_ATTR { return at.load(v, row); };
-    const auto product = [&](Index row)
-                             HWY_ATTR { return hn::Mul(value(row), at.load(normalized, row)); };
-    const Vector mean = centre ? hn::Mul(sum_over_rows(v.rows, value), per_row) : zeros();
-    const Vector along = hn::Mul(sum_over_rows(v.rows, product), per_row);
-    const Vector factor = at.load(inverse_deviation, 0);
-    for (Index row = 0; row < v.rows; ++row) {
-      const Vector across =
-          hn::NegMulAdd(at.load(normalized, row), along, hn::Sub(value(row), mean));
-      at.store(out, row, hn::MulAdd(across, factor, addend ? at.load(addend, row) : zeros()));
-    }
+  for_each_group(columns, [&](auto count, auto first) HWY_ATTR {
+    normalize_derivative_group<count()>(out, v, normalized, inverse_deviation, addend, first,
+                                        centre);
   });
 }
 
-/// Writes the softmax of one vector of columns, and returns the log of its denominator's parts:
-/// the maximum in `top`, and the sum of exp(score − top). If `causal`, a row beyond the column's
+/// Writes the softmax of one vector of columns, with their maximum in `top`, and returns the sum of
+/// exp(score − top). If `causal`, a row beyond the column's
 /// own index gets 0.
 template <class Access>
 HWY_INLINE Vector softmax_vector(Tile out, Tile scores, Access at, bool causal, Vector& top) {

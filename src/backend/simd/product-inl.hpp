@@ -7,6 +7,7 @@
 #define DEEPNORM_SIMD_PRODUCT
 #endif
 
+#include "backend/simd/lookahead.hpp"
 #include "backend/simd/vector-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
@@ -24,6 +25,7 @@ struct TileProduct {
   const float* bias = nullptr;
   Tile addend{};
   float addend_scale = 1;
+  Lookahead* lookahead = nullptr;
 };
 
 inline TileProduct product_of(const Tile& a, bool transpose_a, const Tile& b, bool transpose_b) {
@@ -47,6 +49,10 @@ constexpr Index block_columns = 64;
 template <int Rows, int Vectors, class Access>
 HWY_INLINE void multiply_in_registers(const Tile& out, const TileProduct& p, Index row,
                                       Access first) {
+  constexpr Index multiply_adds_for_each_line = 320;
+  if (p.lookahead != nullptr) {
+    p.lookahead->fetch(Rows * Vectors * lanes * p.depth / multiply_adds_for_each_line);
+  }
   Vector sums[Rows][Vectors];
 #pragma GCC unroll 8
   for (int r = 0; r < Rows; ++r) {
@@ -58,7 +64,7 @@ HWY_INLINE void multiply_in_registers(const Tile& out, const TileProduct& p, Ind
   const Index b_stride = p.b.stride;
   const float* a = p.a + row * a_row;
   const float* b = p.b.at(0, first.column);
-#pragma GCC unroll 2
+#pragma GCC unroll 4
   for (Index k = p.depth; k > 0; --k, a += a_depth, b += b_stride) {
     Vector right[Vectors];
 #pragma GCC unroll 4
@@ -139,7 +145,7 @@ inline void transpose(const Tile& out, const Tile& in) {
   Index done_rows = 0;
   Index done_columns = 0;
 #if HWY_TARGET != HWY_SCALAR
-  // Four rows at a time, in a 4 × 4 transpose within each 128-bit part of a vector.
+
   const hn::Full128<float> quad;
   done_rows = in.rows / 4 * 4;
   done_columns = in.columns / 4 * 4;

@@ -66,66 +66,118 @@ HWY_INLINE Vector to_floats(WordVector v) {
   return hn::ConvertTo(floats, hn::BitCast(integers, v));
 }
 
-/// −2·ln of philox::normal_pair's uniform number. The polynomials here are least-squares fits at
-/// Chebyshev nodes, good to 4e-7.
-HWY_INLINE Vector squared_radius(WordVector word) {
-  // An odd number of 2^−21ths, split into 2^exponent·(1 + x) with 1 + x between √½ and √2.
-  const Vector odd = to_floats(hn::Or(hn::ShiftRight<11>(word), hn::Set(words, 1)));
+/// Calls step(i) for a counter's four words. Taking them through each step together gives the
+/// processor four independent chains.
+template <class Step>
+HWY_INLINE void for_four(const Step& step) {
+  step(0);
+  step(1);
+  step(2);
+  step(3);
+}
+
+/// Horner's rule on four vectors. The coefficients below are least-squares fits at Chebyshev nodes,
+/// good to 4e-7.
+template <class... Lower>
+HWY_INLINE void four_polynomials(Vector (&sum)[4], const Vector (&x)[4], float highest,
+                                 Lower... lower) {
+  for_four([&](int i) HWY_ATTR { sum[i] = splat(highest); });
+  const auto next = [&](float coefficient) HWY_ATTR {
+    for_four([&](int i) HWY_ATTR { sum[i] = hn::MulAdd(sum[i], x[i], splat(coefficient)); });
+  };
+  (next(lower), ...);
+}
+
+/// The vectors that each of the three loops below makes at a time. As short loops, the processor
+/// overlaps their rounds, as it cannot in one long chain.
+constexpr Index draw_batch = 16;
+
+HWY_NOINLINE inline void draw_words(WordVector (*HWY_RESTRICT drawn)[4], Index vectors,
+                                    std::uint64_t key, std::uint32_t trial, Index row_group,
+                                    Index left) {
+  for (Index v = 0; v < vectors; ++v) generate(key, trial, row_group, left + v * lanes, drawn[v]);
+}
+
+/// −2·ln of philox::normal_pair's uniform number.
+HWY_NOINLINE HWY_FLATTEN inline void draw_squared_radii(Vector (*HWY_RESTRICT squares)[4],
+                                                        const WordVector (*HWY_RESTRICT drawn)[4],
+                                                        Index vectors) {
   constexpr std::int32_t root_half = 0x3F3504F3;
-  const auto above = hn::Sub(hn::BitCast(integers, odd), hn::Set(integers, root_half + (21 << 23)));
-  const Vector exponent = hn::ConvertTo(floats, hn::ShiftRight<23>(above));
-  const auto mantissa =
-      hn::Add(hn::And(above, hn::Set(integers, 0x7FFFFF)), hn::Set(integers, root_half));
-  const Vector x = hn::Sub(hn::BitCast(floats, mantissa), splat(1));
-  const Vector quotient = polynomial(x, 0.202681135F, -0.324683796F, 0.344940266F, -0.397971301F,
-                                     0.499401434F, -0.666702283F, 1.00000726F, -1.99999989F);
-  return hn::MulAdd(x, quotient, hn::Mul(exponent, splat(-1.38629436F)));
+  for (Index v = 0; v < vectors; ++v) {
+    Vector exponent[4];
+    Vector x[4];
+    Vector quotient[4];
+    // An odd number of 2^−21ths, split into 2^exponent·(1 + x) with 1 + x between √½ and √2.
+    for_four([&](int i) HWY_ATTR {
+      const Vector odd = to_floats(hn::Or(hn::ShiftRight<11>(drawn[v][i]), hn::Set(words, 1)));
+      const auto above =
+          hn::Sub(hn::BitCast(integers, odd), hn::Set(integers, root_half + (21 << 23)));
+      const auto mantissa =
+          hn::Add(hn::And(above, hn::Set(integers, 0x7FFFFF)), hn::Set(integers, root_half));
+      exponent[i] = hn::ConvertTo(floats, hn::ShiftRight<23>(above));
+      x[i] = hn::Sub(hn::BitCast(floats, mantissa), splat(1));
+    });
+    four_polynomials(quotient, x, 0.202681135F, -0.324683796F, 0.344940266F, -0.397971301F,
+                     0.499401434F, -0.666702283F, 1.00000726F, -1.99999989F);
+    for_four([&](int i) HWY_ATTR {
+      squares[v][i] = hn::MulAdd(x[i], quotient[i], hn::Mul(exponent[i], splat(-1.38629436F)));
+    });
+  }
 }
 
-template <class Access>
-HWY_INLINE void store_pair(const Tile& out, Index row, Access access, WordVector word,
-                           Vector radius) {
-  const WordVector sign = hn::ShiftLeft<31>(hn::ShiftRight<11>(word));
-  radius = hn::Xor(radius, hn::BitCast(floats, sign));
-  const Vector half_turns = hn::MulAdd(to_floats(hn::And(word, hn::Set(words, 0x7FF))),
-                                       splat(1.0F / 2048), splat(-1023.5F / 2048));
-  const Vector z = hn::Mul(half_turns, half_turns);
-  const Vector cosine =
-      polynomial(z, 0.219689611F, -1.33187657F, 4.05841135F, -4.93479283F, 0.999999953F);
-  const Vector sine = hn::Mul(half_turns, polynomial(z, 0.0776576603F, -0.598291286F, 2.55007752F,
-                                                     -5.16771008F, 3.14159264F));
-  access.store(out, row, hn::Mul(radius, cosine));
-  if (row + 1 < out.rows) access.store(out, row + 1, hn::Mul(radius, sine));
+/// Writes eight whole rows of whole vectors.
+HWY_NOINLINE HWY_FLATTEN inline void turn_radii(float* HWY_RESTRICT out, Index stride,
+                                                const Vector (*HWY_RESTRICT squares)[4],
+                                                const WordVector (*HWY_RESTRICT drawn)[4],
+                                                Index vectors, float deviation) {
+  for (Index v = 0; v < vectors; ++v, out += lanes) {
+    Vector radius[4];
+    Vector half_turns[4];
+    Vector z[4];
+    Vector factor[4];
+    for_four([&](int i) HWY_ATTR {
+      const WordVector sign = hn::ShiftLeft<31>(hn::ShiftRight<11>(drawn[v][i]));
+      radius[i] =
+          hn::Mul(hn::Sqrt(squares[v][i]), hn::Xor(splat(deviation), hn::BitCast(floats, sign)));
+      half_turns[i] = hn::MulAdd(to_floats(hn::And(drawn[v][i], hn::Set(words, 0x7FF))),
+                                 splat(1.0F / 2048), splat(-1023.5F / 2048));
+      z[i] = hn::Mul(half_turns[i], half_turns[i]);
+    });
+    // The cosine, and then the sine over the angle.
+    four_polynomials(factor, z, 0.219689611F, -1.33187657F, 4.05841135F, -4.93479283F,
+                     0.999999953F);
+    for_four([&](int i) HWY_ATTR {
+      hn::StoreU(hn::Mul(radius[i], factor[i]), floats, out + 2 * i * stride);
+      radius[i] = hn::Mul(radius[i], half_turns[i]);
+    });
+    four_polynomials(factor, z, 0.0776576603F, -0.598291286F, 2.55007752F, -5.16771008F,
+                     3.14159264F);
+    for_four([&](int i) HWY_ATTR {
+      hn::StoreU(hn::Mul(radius[i], factor[i]), floats, out + (2 * i + 1) * stride);
+    });
+  }
 }
 
-/// Draws the `rows` of `out`, which start at a multiple of philox::rows_per_counter. Words, radii
-/// and angles are three short loops: the processor overlaps their rounds, as it cannot in one long
-/// chain.
+/// Draws the `rows` of `out`, which start at a multiple of philox::rows_per_counter.
 inline void draw_normal(Tile out, Range rows, std::uint64_t key, std::uint32_t trial,
                         float deviation) {
-  constexpr Index batch = 16;
-  WordVector drawn[batch][4];
-  Vector radii[batch][4];
-  for (Index top = rows.begin; top < rows.end; top += philox::rows_per_counter) {
-    const Index pairs = std::min<Index>(4, (out.rows - top + 1) / 2);
-    for (Index left = 0; left < out.columns; left += batch * lanes) {
-      const Range columns{left, std::min(left + batch * lanes, out.columns)};
-      const Index vectors = (columns.size() + lanes - 1) / lanes;
-      for (Index v = 0; v < vectors; ++v) {
-        generate(key, trial, top / philox::rows_per_counter, left + v * lanes, drawn[v]);
-      }
-      for (Index v = 0; v < vectors; ++v) {
-#pragma GCC unroll 4
-        for (int i = 0; i < 4; ++i) {
-          radii[v][i] = hn::Mul(hn::Sqrt(squared_radius(drawn[v][i])), splat(deviation));
-        }
-      }
-      for (Index i = 0; i < pairs; ++i) {
-        Index v = 0;
-        for_each_vector(columns, [&](auto access) HWY_ATTR {
-          store_pair(out, top + 2 * i, access, drawn[v][i], radii[v][i]);
-          ++v;
-        });
+  constexpr Index height = philox::rows_per_counter;
+  constexpr Index width = draw_batch * lanes;
+  WordVector drawn[draw_batch][4];
+  Vector squares[draw_batch][4];
+  float edge[height * width];
+  for (Index top = rows.begin; top < rows.end; top += height) {
+    for (Index left = 0; left < out.columns; left += width) {
+      const Tile part = out.part({top, std::min(top + height, out.rows)},
+                                 {left, std::min(left + width, out.columns)});
+      const Index vectors = (part.columns + lanes - 1) / lanes;
+      draw_words(drawn, vectors, key, trial, top / height, left);
+      draw_squared_radii(squares, drawn, vectors);
+      const bool is_whole = part.rows == height && part.columns == vectors * lanes;
+      turn_radii(is_whole ? part.data : edge, is_whole ? part.stride : width, squares, drawn,
+                 vectors, deviation);
+      for (Index row = 0; !is_whole && row < part.rows; ++row) {
+        std::memcpy(part.at(row, 0), edge + row * width, part.columns * sizeof(float));
       }
     }
   }

@@ -28,6 +28,11 @@ class SimdBackend final : public HostBackend<float> {
  public:
   explicit SimdBackend(Team& team) : team_(team) {}
 
+  void expect(const Matrix& soon) override {
+    if (!soon.absent())
+      lookahead_.add(soon.data<float>(0), (soon.rows - 1) * soon.stride + soon.columns);
+  }
+
   void draw_normal(const Matrix& out, const Draw& draw, double deviation) override {
     for (Index t = 0; t < out.trials; ++t) {
       share(team_, out.rows, philox::rows_per_counter, out.rows * out.columns,
@@ -46,8 +51,12 @@ class SimdBackend final : public HostBackend<float> {
       tiles.addend = {p.addend, t};
       tiles.addend_scale = narrow(p.addend_scale);
       share_area(team_, out.rows, out.columns, out.rows * out.columns * tiles.depth / (2 * lanes),
-                 [tiles, tile = Tile(out, t)](Range rows, Range columns)
-                     HWY_ATTR { HWY_NAMESPACE::multiply(tile, tiles, rows, columns); });
+                 [&, t](Range rows, Range columns) HWY_ATTR {
+                   TileProduct own = tiles;
+                   // Only the owner, which has the first part, may touch the lookahead.
+                   if (rows.begin == 0 && columns.begin == 0) own.lookahead = &lookahead_;
+                   HWY_NAMESPACE::multiply({out, t}, own, rows, columns);
+                 });
     }
   }
 
@@ -290,6 +299,7 @@ class SimdBackend final : public HostBackend<float> {
   }
 
   Team& team_;
+  Lookahead lookahead_;
 };
 
 inline std::unique_ptr<Backend> make(Team& team) {

@@ -43,7 +43,8 @@ constexpr Index line_floats = 16;
 /// team's threads as a job of about `cycles` is worth.
 template <class Task>
 void share(Team& team, Index extent, Index granule, Index cycles, const Task& task) {
-  constexpr Index least_cycles_each = 1000;
+  // Between two dies of one processor, a hand-over and the data that follows cost microseconds.
+  constexpr Index least_cycles_each = 16000;
   if (team.size() == 1) return task(Range{0, extent});
   const Index granules = (extent + granule - 1) / granule;
   const Index parts =
@@ -54,7 +55,7 @@ void share(Team& team, Index extent, Index granule, Index cycles, const Task& ta
   });
 }
 
-/// Calls task(rows, columns) for parts of a result. Small results are split by token, as the norms
+/// Calls task(rows, columns) for parts of a result. Wide results are split by token, as the norms
 /// and attention are, so that a core keeps reading what it wrote. Tall ones are split by row.
 template <class Task>
 void share_area(Team& team, Index rows, Index columns, Index cycles, const Task& task) {
