@@ -78,6 +78,9 @@ void check_multiply(Operands& o, const Size& s) {
     p.addend_scale = -1.5;
     o.backend.multiply(out, p);
   }
+  const Index side = std::min<Index>(s.columns, 70);
+  const Matrix x = o.random(s.rows, side);
+  o.backend.multiply(o.random(side, side), {.a = x, .b = x, .transpose_a = true});
 }
 
 void check_elementwise(Operands& o, const Size& s) {

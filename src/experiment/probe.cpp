@@ -73,9 +73,13 @@ class ProbeRun {
         {simulation_.shape, simulation_.batch, simulation_.sequence_length, simulation_.trained}};
   }
 
+  static bool keeps_weights(const Network& network, Tape tape) {
+    return tape == Tape::everything && DrawnWeights::worth_keeping(network);
+  }
+
   [[nodiscard]] double arena_size(const Network& network, Tape tape) const {
     Arena counter;
-    const DrawnWeights weights(counter, network, {});
+    const DrawnWeights weights(counter, network, {}, keeps_weights(network, tape));
     const StepProbe probe(counter, network, step_, tape);
     return counter.size();
   }
@@ -146,7 +150,7 @@ class ProbeRun {
     const PointPlan& plan = *job.plan;
     const Network network = network_for(plan.point->model, *plan.recipe);
     Arena arena = worker.arena(plan.elements, job.trials);
-    DrawnWeights weights(arena, network, draw_of(job));
+    DrawnWeights weights(arena, network, draw_of(job), keeps_weights(network, plan.tape));
     StepProbe probe(arena, network, step_, plan.tape);
     probe.draw_task(worker.backend(), draw_of(job));
     // The three passes take about these parts of the time.

@@ -36,15 +36,29 @@ void initialize(Backend& backend, const Parameters& out, const Block& block, int
       block.constants->gain_at(*own.role, block.layer) * xavier_deviation(own.rows, own.columns));
 }
 
-DrawnWeights::DrawnWeights(Arena& arena, const Network& network, const Draw& run)
-    : run_(run), room_(arena.take(1, Network::Layout(network, parameter_size).largest())) {}
+DrawnWeights::DrawnWeights(Arena& arena, const Network& network, const Draw& run, bool keeps)
+    : run_(run),
+      keeps_(keeps),
+      layout_(network, parameter_size),
+      room_(arena.slab(keeps ? layout_.total() : static_cast<double>(layout_.largest()))) {}
+
+bool DrawnWeights::worth_keeping(const Network& network) {
+  constexpr Index small_block = 32 * 1024;
+  return Network::Layout(network, parameter_size).largest() <= small_block;
+}
+
+Matrix DrawnWeights::stored(const Block& block) const {
+  return keeps_ ? room_.carve(layout_.offset(block), 1, block.graph->parameter_size) : Matrix{};
+}
 
 Parameters DrawnWeights::get(Backend& backend, const Block& block, int unit) {
+  const Unit& own = block.graph->units[unit];
+  const Parameters parameters = own.in((keeps_ ? stored(block) : room_).carve(own.offset, 0, 0));
+  // The first pass is upward, and asks for every unit.
+  if (keeps_ && block.number < block_held_) return parameters;
   if (std::exchange(block_held_, block.number) != block.number) {
     unit_held_.assign(block.graph->units.size(), false);
   }
-  const Unit& own = block.graph->units[unit];
-  const Parameters parameters = own.in(room_.carve(own.offset, 0, 0));
   if (!unit_held_[unit]) initialize(backend, parameters, block, unit, run_);
   unit_held_[unit] = true;
   return parameters;

@@ -36,15 +36,21 @@ Draw draw_for(const Draw& run, Outside tensor);
 void initialize(Backend& backend, const Parameters& out, const Block& block, int unit,
                 const Draw& run);
 
-/// Initial weights, drawn again whenever a block is visited. That is as fast as reading them back
-/// from memory, and takes one block's room at any depth.
+/// Initial weights, drawn when they are first asked for. Unless they are kept, they are drawn again
+/// at each visit to a block, and take one block's room at any depth.
 class DrawnWeights final : public Weights {
  public:
-  DrawnWeights(Arena& arena, const Network& network, const Draw& run);
+  DrawnWeights(Arena& arena, const Network& network, const Draw& run, bool keeps);
   Parameters get(Backend& backend, const Block& block, int unit) override;
+  [[nodiscard]] Matrix stored(const Block& block) const override;
+
+  /// Keeping pays only for blocks small enough to be fetched ahead into a core's cache.
+  static bool worth_keeping(const Network& network);
 
  private:
   Draw run_;
+  bool keeps_;
+  Network::Layout layout_;
   Matrix room_;
   Index block_held_ = -1;
   std::vector<bool> unit_held_;

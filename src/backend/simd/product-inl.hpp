@@ -219,6 +219,18 @@ inline void multiply(const Tile& out, const TileProduct& p, Range rows, Range co
   }
 }
 
+/// xᵀ·x is symmetric: only the panels on and below the diagonal are multiplied, and the rest is
+/// their mirror image, which has the same bits.
+inline void multiply_symmetric(const Tile& out, const TileProduct& p) {
+  for (Index left = 0; left < out.columns; left += panel_vectors * lanes) {
+    const Range panel{left, std::min(left + panel_vectors * lanes, out.columns)};
+    multiply(out, p, {left, out.rows}, panel);
+    if (panel.end == out.rows) return;
+    const Range rest{panel.end, out.rows};
+    transpose(out.part(panel, rest), out.part(rest, panel));
+  }
+}
+
 /// scale·op(a)·op(b), added to `out` if `accumulate` is set.
 inline void multiply(const Tile& out, TileProduct p, float scale = 1, bool accumulate = false) {
   p.scale = scale;

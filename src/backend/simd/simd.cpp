@@ -44,6 +44,9 @@ class SimdBackend final : public HostBackend<float> {
   }
 
   void multiply(const Matrix& out, const Product& p) override {
+    const bool is_gram = p.transpose_a && !p.transpose_b && p.a.memory == p.b.memory &&
+                         p.a.offset == p.b.offset && p.a.stride == p.b.stride &&
+                         out.rows == out.columns && p.bias.absent() && p.addend.absent();
     for (Index t = 0; t < out.trials; ++t) {
       TileProduct tiles = product_of({p.a, t}, p.transpose_a, {p.b, t}, p.transpose_b);
       tiles.scale = narrow(p.scale);
@@ -55,6 +58,9 @@ class SimdBackend final : public HostBackend<float> {
                    TileProduct own = tiles;
                    // Only the owner, which has the first part, may touch the lookahead.
                    if (rows.begin == 0 && columns.begin == 0) own.lookahead = &lookahead_;
+                   if (is_gram && rows.size() == out.rows && columns.size() == out.columns) {
+                     return multiply_symmetric({out, t}, own);
+                   }
                    HWY_NAMESPACE::multiply({out, t}, own, rows, columns);
                  });
     }
