@@ -28,7 +28,7 @@ enum class Group {
   query_key,   ///< query and key weights and biases
   last_bias,   ///< output and down biases, and the linear layers of a convolution branch
   norm,        ///< gains and shifts
-  inner_bias,  ///< value, up and gate biases. They follow `matrices`, except in µP form under LAMB
+  inner_bias,  ///< value, up and gate biases. They follow `matrices`, except under LAMB
 };
 template <class Value>
 using PerGroup = EnumMap<Group, Value, 5>;

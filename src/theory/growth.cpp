@@ -69,11 +69,7 @@ Growth predict_growth(const Model& model, const Recipe& recipe, Optimizer optimi
   if (last.count(Branch::convolution) > 0) {
     matrices = std::max(matrices, slope_of(Group::last_bias, reach_past_inner_norm(optimizer)));
   }
-  // A bias starts at 0, so under LAMB it takes Adam's step.
-  const Optimizer on_biases = optimizer == Optimizer::lamb ? Optimizer::adam : optimizer;
-  const double linear =
-      std::max({matrices, slope(Group::last_bias),
-                slope_of(Group::inner_bias, reach(Group::inner_bias, on_biases))});
+  const double linear = std::max({matrices, slope(Group::last_bias), slope(Group::inner_bias)});
   return {.slope = PerTrained<double>{{matrices, linear, std::max(linear, slope(Group::norm))}},
           .reason = {}};
 }

@@ -12,12 +12,13 @@ struct Reach {
 };
 
 /// A tensor's effect on the output is β^n/α, where n counts the small matrices that multiply it.
-/// SGD's step is proportional to that effect, Adam's to 1, and LAMB's to the tensor's own size.
+/// SGD's step is proportional to that effect, Adam's to 1, and LAMB's to the tensor's own size; a
+/// bias starts at 0, and so takes Adam's step under LAMB too.
 inline Reach reach(Group group, Optimizer optimizer) {
   if (group == Group::norm) return {};
   const double n = group == Group::query_key ? 2 : group == Group::last_bias ? 0 : 1;
   if (optimizer == Optimizer::sgd) return {.beta = 2 * n, .alpha = -2};
-  const bool step_is_beta = optimizer == Optimizer::lamb && n == 1;
+  const bool step_is_beta = optimizer == Optimizer::lamb && group == Group::matrices;
   return {.beta = step_is_beta ? 2 : n, .alpha = -1};
 }
 

@@ -16,7 +16,9 @@ TEST_CASE("predicted slopes follow from the table of reach") {
   CHECK(slopes({}, Optimizer::lamb) == std::array{0.25, 0.75, 1.0});
   CHECK(slopes({.scheme = scheme_named("deepnorm-adam")}, Optimizer::adam)[0] == 0);
   CHECK(slopes({.scheme = scheme_named("deepnorm-lamb")}, Optimizer::lamb)[0] == 0);
-  CHECK(slopes({.base = Model::encoder_decoder(6, 6)}, Optimizer::adam) == std::array{0., 0., 0.});
+  for (const Optimizer optimizer : {Optimizer::sgd, Optimizer::adam, Optimizer::lamb}) {
+    CHECK(slopes({.base = Model::encoder_decoder(6, 6)}, optimizer) == std::array{0., 0., 0.});
+  }
 }
 
 TEST_CASE("a norm inside a branch breaks the bound, and a larger alpha restores it") {

@@ -1,0 +1,159 @@
+#include "deepnorm/growth.hpp"
+#include "deepnorm/probe.hpp"
+#include "experiment/ladder.hpp"
+#include "support/catch.hpp"
+
+namespace deepnorm {
+namespace {
+
+std::vector<Model> paper_models(std::int64_t layers) {
+  return {Model::encoder_only(layers), Model::decoder_only(layers),
+          Model::encoder_decoder(layers, layers)};
+}
+
+Model with_pattern(Model model, const char* pattern) {
+  model.stacks[model.sides().back()]->pattern = parse_pattern(pattern);
+  return model;
+}
+
+/// On the default ladder.
+std::string verdict_on(const Simulation& simulation) {
+  const Judgement judgement = verify({.simulation = simulation}).series[0].judgement.value();
+  UNSCOPED_INFO("slope " << judgement.slope.value_or(0) << ' ' << judgement.note);
+  return name_of(judgement.verdict);
+}
+
+/// From 256 to 2,048 layers, where the leading term rules, on a narrow stack.
+Interval deep_slope(Simulation simulation) {
+  simulation.shape = {.width = 32, .ffn = 64};
+  simulation.batch = 2;
+  simulation.sequence_length = 8;
+  const ProbeResult result = verify({.simulation = simulation, .depths = {256, 2048}, .trials = 4});
+  return result.series[0].judgement->slope_interval.value();
+}
+
+/// Within the distance that the verdict itself treats as flat.
+void check_slope(const Interval& measured, double expected) {
+  CAPTURE(measured.low, measured.high, expected);
+  CHECK(measured.low <= expected + slope_threshold);
+  CHECK(measured.high >= expected - slope_threshold);
+  CHECK(measured.high - measured.low < 0.4);
+}
+
+TEST_CASE("from 6 to 100 layers, only DeepNorm with both its constants is bounded", "[slow]") {
+  Scheme alpha_alone = scheme_named("deepnorm");
+  alpha_alone.gain = {};
+  Scheme beta_alone = scheme_named("deepnorm");
+  beta_alone.alpha = {};
+  for (const Model& model : paper_models(100)) {
+    CAPTURE(title_of(model));
+    const Series deepnorm = verify({.simulation = {.model = model}}).series[0];
+    CHECK(deepnorm.judgement->verdict == Verdict::bounded);
+    for (const Point& point : deepnorm.points) CHECK(point.bound_ratio().value() < 1);
+    for (const Scheme& scheme :
+         {scheme_named("postln"), scheme_named("preln"), alpha_alone, beta_alone}) {
+      CAPTURE(scheme.name, scheme.alpha.power);
+      CHECK(verdict_on({.model = model, .recipes = {{.scheme = scheme}}}) == "grows");
+    }
+    CHECK(verdict_on({.model = model, .optimizer = Optimizer::adam}) == "grows");
+  }
+}
+
+TEST_CASE("multipliers bound a step on every tensor, for every optimizer", "[slow]") {
+  for (const Model& model : paper_models(100)) {
+    for (const Optimizer optimizer : every<Optimizer>()) {
+      CAPTURE(title_of(model), name_of(optimizer));
+      Simulation simulation{.model = model, .optimizer = optimizer, .trained = Trained::all};
+      CHECK(verdict_on(simulation) == "grows");
+      simulation.recipes = {{.base = model.at_depth(6)}};
+      CHECK(verdict_on(simulation) == "bounded");
+    }
+  }
+}
+
+TEST_CASE("any stack of two-matrix branches is bounded under the one derivation", "[slow]") {
+  for (const char* pattern : {"ffn,attn,ffn", "attn", "ffn", "attn+ffn"}) {
+    CAPTURE(pattern);
+    CHECK(verdict_on({.model = with_pattern(Model::encoder_only(96), pattern)}) == "bounded");
+  }
+  const Model sparse = with_pattern(Model::encoder_decoder(48, 96), "attn,ffn/attn,cross,ffn");
+  CHECK(verdict_on({.model = sparse}) == "bounded");
+  CHECK(verdict_on({.model = Model::decoder_only(96),
+                    .shape = {.activation = Activation::swiglu, .norm = Norm::rmsnorm}}) ==
+        "bounded");
+}
+
+TEST_CASE("a Conformer grows as predicted, and the alpha that we give restores it", "[slow]") {
+  const Model conformer = with_pattern(Model::encoder_only(96), "ffn,attn,conv,ffn");
+  for (const Optimizer optimizer : every<Optimizer>()) {
+    CAPTURE(name_of(optimizer));
+    check_slope(deep_slope({.model = conformer, .optimizer = optimizer}),
+                predict_growth(conformer, {}, optimizer).slope.value()[Trained::matrices]);
+  }
+  CHECK(verdict_on({.model = conformer, .recipes = {{.base = conformer.at_depth(6)}}}) ==
+        "bounded");
+  Recipe restored;
+  restored.scheme.alpha = {.power = 0.5, .coupling_power = 0.5};
+  restored.scheme.paper_rounding = false;
+  Model speech = Model::encoder_decoder(96, 96);
+  speech.stacks[Side::encoder] = conformer.stack(Side::encoder);
+  for (const Model& model : {conformer, speech}) {
+    const StackConstants encoder = derive(model, restored).encoder();
+    CHECK_CLOSE(encoder.alpha, restoring_alpha(model.stack(Side::encoder), encoder).value(), 1e-12);
+    CHECK(verdict_on({.model = model, .recipes = {restored}}) == "bounded");
+  }
+}
+
+TEST_CASE("each group alone has the reach that the table gives", "[slow]") {
+  // With α = K^(1/4) and β ∝ K^(−1/4), in the order of Group.
+  const PerOptimizer<PerGroup<double>> powers{
+      {{{{0, -0.5, 0.5, 1, 0}}, {{0.5, 0.25, 0.75, 1, 0.5}}, {{0.25, 0.25, 0.75, 1, 0.5}}}}};
+  for (const Optimizer optimizer : every<Optimizer>()) {
+    for (const Group group : every<Group>()) {
+      CAPTURE(name_of(optimizer), name_of(group));
+      Recipe recipe;
+      recipe.scheme.learning_rate[optimizer] = PerGroup<Rule>::filled({.coefficient = 0});
+      recipe.scheme.learning_rate[optimizer][group] = {};
+      // A bias takes Adam's step under LAMB, so the query's is left out there.
+      const bool weights_only = group == Group::query_key && optimizer == Optimizer::lamb;
+      check_slope(deep_slope({.model = Model::decoder_only(1),
+                              .recipes = {recipe},
+                              .optimizer = optimizer,
+                              .trained = weights_only ? Trained::matrices : Trained::all}),
+                  powers[optimizer][group]);
+    }
+  }
+}
+
+TEST_CASE("every predicted slope is measured", "[slow]") {
+  const Model decoder = Model::decoder_only(1);
+  const std::vector<std::pair<Model, Recipe>> cases{
+      {decoder, {}},
+      {Model::encoder_decoder(1, 1), {}},
+      {decoder, {.base = Model::decoder_only(6)}},
+      {decoder, {.scheme = scheme_named("deepnorm-adam")}},
+      {decoder, {.scheme = scheme_named("deepnorm-lamb")}}};
+  for (const auto& [model, recipe] : cases) {
+    for (const Optimizer optimizer : every<Optimizer>()) {
+      const PerTrained<double> predicted = predict_growth(model, recipe, optimizer).slope.value();
+      for (const Trained trained : every<Trained>()) {
+        INFO(title_of(model) << ' ' << recipe.scheme.name << (recipe.base ? " with a base " : " ")
+                             << name_of(optimizer) << ' ' << name_of(trained));
+        Recipe leading = recipe;
+        // Under Adam the matrices have far more entries than the biases, and still outweigh them at
+        // 2,048 layers. So they are held still, which leaves the leading term.
+        if (optimizer == Optimizer::adam && trained == Trained::linear) {
+          leading.scheme.learning_rate[optimizer][Group::matrices].coefficient = 0;
+          leading.scheme.learning_rate[optimizer][Group::query_key].coefficient = 0;
+        }
+        check_slope(
+            deep_slope(
+                {.model = model, .recipes = {leading}, .optimizer = optimizer, .trained = trained}),
+            predicted[trained]);
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace deepnorm
