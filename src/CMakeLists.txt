@@ -1,11 +1,14 @@
+# The libraries follow the order of the folders: each may use only those before it.
 find_package(fmt REQUIRED)
-find_package(nlohmann_json 3.10 REQUIRED)
-find_package(CLI11 REQUIRED)
+deepnorm_library(constants FOLDERS theory PRIVATE fmt::fmt)
+if(DEEPNORM_CONSTANTS_ONLY)
+  return()
+endif()
 
-deepnorm_library(theory FOLDERS theory PRIVATE fmt::fmt)
-deepnorm_library(formats FOLDERS formats PUBLIC deepnorm::theory
+find_package(nlohmann_json 3.10 REQUIRED)
+deepnorm_library(formats FOLDERS formats PUBLIC deepnorm::constants
                  PRIVATE fmt::fmt $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
-# The installed commands need no data folder.
+# The families are compiled in, so the installed commands need no data folder.
 set(families_file ${PROJECT_SOURCE_DIR}/data/model_families.json)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${families_file})
 file(READ ${families_file} model_families)
@@ -15,17 +18,8 @@ if(NOT DEEPNORM_SANITIZE)
   # Every byte of a checkpoint passes through this file's loop.
   set_source_files_properties(formats/moments.cpp PROPERTIES COMPILE_OPTIONS -O3)
 endif()
+
 deepnorm_library(audit FOLDERS audit PUBLIC deepnorm::formats PRIVATE fmt::fmt)
-
-deepnorm_library(cli FOLDERS cli PUBLIC deepnorm::audit fmt::fmt PRIVATE CLI11::CLI11)
-deepnorm_library(calc FOLDERS cli/calc PUBLIC deepnorm::cli)
-add_executable(deepnorm-calc cli/calc/main.cpp)
-target_link_libraries(deepnorm-calc PRIVATE deepnorm::calc)
-deepnorm_configure(deepnorm-calc)
-
-find_package(Eigen3 REQUIRED NO_MODULE)
-find_package(hwy REQUIRED)
-find_package(Threads REQUIRED)
 
 if(deepnorm_has_cuda)
   deepnorm_library(cuda SOURCES backend/cuda/cuda.cu backend/cuda/cublas.cpp
@@ -33,6 +27,8 @@ if(deepnorm_has_cuda)
   set_target_properties(deepnorm_cuda PROPERTIES CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY None)
   target_compile_definitions(deepnorm_cuda PRIVATE
                              DEEPNORM_CUBLAS_FOLDER="${CUDAToolkit_LIBRARY_DIR}")
+  # Denormals are flushed, as on the CPU.
+  target_compile_options(deepnorm_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-ftz=true>)
   if(DEEPNORM_WERROR)
     target_compile_options(deepnorm_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Werror=all-warnings>)
   endif()
@@ -40,6 +36,11 @@ else()
   deepnorm_library(cuda SOURCES backend/cuda/not_built.cpp)
 endif()
 
+find_package(Eigen3 REQUIRED NO_MODULE)
+find_package(Threads REQUIRED)
+if(NOT TARGET hwy::hwy)
+  find_package(hwy REQUIRED)
+endif()
 deepnorm_library(backend HOT FOLDERS backend backend/reference backend/simd
                  PUBLIC deepnorm::formats
                  PRIVATE deepnorm::cuda fmt::fmt hwy::hwy Threads::Threads
@@ -47,11 +48,30 @@ deepnorm_library(backend HOT FOLDERS backend backend/reference backend/simd
 # Highway compiles simd.cpp once for each instruction set, and nothing else may share its flags.
 set_source_files_properties(backend/simd/simd.cpp backend/reference/reference.cpp
                             PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+if(DEEPNORM_SANITIZE)
+  # Eigen takes over a minute to compile with both the optimizer and the sanitizers.
+  set_source_files_properties(backend/reference/reference.cpp PROPERTIES COMPILE_OPTIONS -O0)
+endif()
+
 deepnorm_library(model HOT FOLDERS model PUBLIC deepnorm::backend PRIVATE fmt::fmt)
 deepnorm_library(experiment FOLDERS experiment PUBLIC deepnorm::model PRIVATE fmt::fmt)
+
+# All that include/deepnorm declares.
+add_library(deepnorm INTERFACE)
+add_library(deepnorm::deepnorm ALIAS deepnorm)
+target_link_libraries(deepnorm INTERFACE deepnorm::experiment deepnorm::audit)
+if(NOT DEEPNORM_COMMANDS)
+  return()
+endif()
+
 deepnorm_library(report FOLDERS report PUBLIC deepnorm::experiment PRIVATE fmt::fmt)
 
+find_package(CLI11 REQUIRED)
+deepnorm_library(cli FOLDERS cli PUBLIC deepnorm::audit fmt::fmt PRIVATE CLI11::CLI11)
+deepnorm_library(calc FOLDERS cli/calc PUBLIC deepnorm::cli)
 deepnorm_library(sim FOLDERS cli/sim PUBLIC deepnorm::cli deepnorm::report)
-add_executable(deepnorm-sim cli/sim/main.cpp)
-target_link_libraries(deepnorm-sim PRIVATE deepnorm::sim)
-deepnorm_configure(deepnorm-sim)
+foreach(command calc sim)
+  add_executable(deepnorm-${command} cli/${command}/main.cpp)
+  target_link_libraries(deepnorm-${command} PRIVATE deepnorm::${command})
+  deepnorm_configure(deepnorm-${command})
+endforeach()

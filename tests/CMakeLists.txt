@@ -32,7 +32,7 @@ endfunction()
 deepnorm_tests(theory)
 deepnorm_tests(formats)
 deepnorm_tests(audit SLOW LINK deepnorm::audit)
-deepnorm_tests(cli LINK deepnorm::cli)
+deepnorm_tests(cli SLOW LINK deepnorm::cli)
 add_dependencies(test_cli deepnorm-calc deepnorm-sim)
 deepnorm_tests(backend)
 deepnorm_tests(model)
@@ -53,6 +53,11 @@ target_compile_definitions(standin_cuda PRIVATE
 deepnorm_tests(cuda LINK standin_cuda ${CMAKE_DL_LIBS})
 add_dependencies(test_cuda standin_cublas)
 
+foreach(script layers schemas docs)
+  add_test(NAME ${script} COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/scripts/run ${script}
+                                  $<TARGET_FILE_DIR:deepnorm-sim>)
+  set_tests_properties(${script} PROPERTIES LABELS scripts)
+endforeach()
 add_test(NAME cuda-on-a-gpu
          COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/cuda/on_a_gpu $<TARGET_FILE:deepnorm-sim>)
 set_tests_properties(cuda-on-a-gpu PROPERTIES SKIP_RETURN_CODE 77 LABELS scripts)

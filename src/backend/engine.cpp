@@ -62,7 +62,7 @@ Engine choose_engine(const Execution& execution) {
     throw InputError(fmt::format("--threads must be from 1 to {}.", max_threads));
   }
   engine.overhead = 16e6 + 0.25e6 * engine.used.threads;
-  double free = free_memory();
+  double free = free_memory(engine.used.threads);
   if (engine.used.kind == BackendKind::cuda) {
     use_cuda(engine, free);
   } else if (engine.used.kind == BackendKind::simd) {

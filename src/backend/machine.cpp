@@ -66,7 +66,7 @@ int usable_cores(const std::string& root) {
   return std::max(1, static_cast<int>(cores));
 }
 
-double free_memory(const std::string& root) {
+double free_memory(int threads, const std::string& root) {
   const auto page = static_cast<double>(sysconf(_SC_PAGESIZE));
   double bytes = static_cast<double>(sysconf(_SC_PHYS_PAGES)) * page;
   if (const auto kibibytes = number_in(root + "/proc/meminfo", "MemAvailable:")) {
@@ -82,7 +82,10 @@ double free_memory(const std::string& root) {
     }
   }
   if (rlimit limit{}; getrlimit(RLIMIT_AS, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY) {
-    const double mapped = number_in(root + "/proc/self/statm").value_or(0) * page;
+    // Each thread maps a stack and a heap of its own, though it touches little of them.
+    constexpr double each_thread = 76e6;
+    const double mapped =
+        number_in(root + "/proc/self/statm").value_or(0) * page + threads * each_thread;
     bytes = std::min(bytes, static_cast<double>(limit.rlim_cur) - mapped);
   }
   return std::max(bytes, 0.0);

@@ -151,8 +151,11 @@ TrainingResult train(const TrainingSettings& settings, const Execution& executio
                      [&](const Model& model) { return need(model, {Tape::slots}); });
   TrainerLayout layout = roomy_layout(simulation, engine);
   if (need(simulation.model, layout) > budget.share(1)) layout = {Tape::slots};
-  const double elements = need(simulation.model, layout);
-  const Crew crew{budget.workers(simulation.recipes.size(), elements), elements};
+  Crew crew{.workers = budget.workers(simulation.recipes.size(), need(simulation.model, layout))};
+  for (const Recipe& recipe : simulation.recipes) {
+    const Network network = training_network(simulation, simulation.model, recipe);
+    crew.elements = std::max(crew.elements, training_arena(simulation, network, layout));
+  }
 
   TrainingResult result{
       .settings = settings, .precision = execution.precision, .backend = engine.used};

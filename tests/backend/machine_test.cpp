@@ -16,7 +16,7 @@ void put(const Scratch& root, const std::string& path, const std::string& text) 
 TEST_CASE("limits come from the tightest cgroup above the process") {
   const Scratch root;
   put(root, "proc/meminfo", "MemTotal: 9000000 kB\nMemAvailable: 8000000 kB\n");
-  CHECK(free_memory(root.path()) == 8'192'000'000);
+  CHECK(free_memory(1, root.path()) == 8'192'000'000);
   SECTION("version 2") {
     put(root, "proc/self/cgroup", "0::/job/step\n");
     put(root, "sys/fs/cgroup/job/step/memory.max", "max\n");
@@ -31,7 +31,7 @@ TEST_CASE("limits come from the tightest cgroup above the process") {
     put(root, "sys/fs/cgroup/cpu/job/cpu.cfs_quota_us", "100000\n");
     put(root, "sys/fs/cgroup/cpu/job/cpu.cfs_period_us", "100000\n");
   }
-  CHECK(free_memory(root.path()) == 2e9);
+  CHECK(free_memory(1, root.path()) == 2e9);
   CHECK(usable_cores(root.path()) == 1);
 }
 

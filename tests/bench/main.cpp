@@ -37,7 +37,7 @@ int main(int argc, char** argv) {
                    {"--train-peer", "COMMAND",
                     "Takes SCHEME LAYERS LR STEPS WARMUP, and prints its seconds per step last."},
                    {"--repeats", "N",
-                    "Runs of each workload, of which the best counts. Default: 3."},
+                    "Turns of each workload and its peer, of which the best counts. Default: 3."},
                    {"--kernels", "", "Time the kernels only."},
                    {"--scale", "", "Also time the large runs, which take a few minutes."}}}},
       .run = bench::run_benchmark};

@@ -103,15 +103,21 @@ const Workload wide{"wide", 18, 2, 512, 2048, 8};
 }  // namespace
 
 std::string workload_table(double peak, const WorkloadOptions& options) {
-  std::vector<Row> rows{{"workload", "seconds", "GFLOP/s", "of peak", "memory", "x reference",
-                         "peer's seconds", "x peer"}};
+  std::vector<Row> rows{{"workload", "first run", "best seconds", "GFLOP/s", "of peak", "memory",
+                         "x reference", "peer's seconds", "x peer"}};
   for (const Workload& load : {Workload{"small and deep", 100, 8}, wide,
-                               Workload{"a training step", 500, 50, 64, 128, 2, true}}) {
+                               Workload{"a training step", 500, 100, 64, 128, 2, true}}) {
     Process best;
     std::optional<double> peer;
-    // The two take turns, so both meet the same disturbances.
+    double first = HUGE_VAL;
+    // The two take turns, so both meet the same disturbances. The probe's peer reports its best of
+    // four runs in a row, and so do we. The first of ours pays for memory that has gone cold.
     for (int repeat = 0; repeat < options.repeats; ++repeat) {
-      if (const Process run = load.run(); run.seconds < best.seconds) best = run;
+      for (int in_a_row = 0; in_a_row < (load.trains ? 1 : 4); ++in_a_row) {
+        const Process run = load.run();
+        if (in_a_row == 0) first = std::min(first, run.seconds);
+        if (run.seconds < best.seconds) best = run;
+      }
       if (const auto seconds = load.peer_seconds(options))
         peer = std::min(*seconds, peer.value_or(*seconds));
     }
@@ -120,9 +126,9 @@ std::string workload_table(double peak, const WorkloadOptions& options) {
     const std::string reference =
         load.trains ? "-"
                     : fmt::format("{:.1f}", load.run("--backend reference").seconds / seconds);
-    rows.push_back({load.name, significant(seconds, 3), fmt::format("{:.0f}", gflops),
-                    fmt::format("{:.0f}%", 100 * gflops / peak), bytes_text(best.peak_bytes),
-                    reference, peer ? significant(*peer, 3) : "-",
+    rows.push_back({load.name, load.trains ? "-" : significant(first, 3), significant(seconds, 3),
+                    fmt::format("{:.0f}", gflops), fmt::format("{:.0f}%", 100 * gflops / peak),
+                    bytes_text(best.peak_bytes), reference, peer ? significant(*peer, 3) : "-",
                     peer ? fmt::format("{:.2f}", *peer / seconds) : "-"});
   }
   return table_text(rows, "lr");

@@ -90,6 +90,8 @@ TEST_CASE("a failed CUDA call is an error that names it, and auto stays on the C
   CHECK_REFUSED(measure(tiny_probe(1, 1), on_cuda), "no NVIDIA driver");
   standin::device = {.discovery = cudaErrorNoDevice};
   CHECK_REFUSED(measure(tiny_probe(1, 1), on_cuda), "no NVIDIA GPU");
+  standin::device = {.loading = cudaErrorInvalidValue};
+  CHECK_CONTAINS(cuda_status().problem, "CMAKE_CUDA_ARCHITECTURES");
   standin::device = {.launch = cudaErrorInvalidValue};
   CHECK_REFUSED(measure(tiny_probe(1, 1), on_cuda), "could not launch a kernel");
   standin::device = {};

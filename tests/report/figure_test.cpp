@@ -1,1 +1,74 @@
+#include "report/figure.hpp"
+
+#include <filesystem>
+
+#include "formats/files.hpp"
+#include "formats/scheme_json.hpp"
+#include "report/axis.hpp"
+#include "report/probe_report.hpp"
+#include "report/settings_json.hpp"
 #include "support/catch.hpp"
+#include "support/process.hpp"
+
+namespace deepnorm::test {
+namespace {
+
+Json saved(const std::string& path) { return read_json_file(path, max_result_bytes); }
+
+TEST_CASE("files of every stored format, from every version, open whole") {
+  int versions = 0;
+  for (const auto& entry : std::filesystem::directory_iterator(source_path("tests/fixtures"))) {
+    const std::string folder = entry.path().string() + '/';
+    ++versions;
+    CHECK(load_scheme(folder + "scheme.json").alpha.power == 0.5);
+    const Json whole = saved(folder + "verify.json");
+    const ProbeResult merged = merge_shards({folder + "shard-1.json", folder + "shard-2.json"});
+    const JsonField first = JsonField(whole, "")["results"].items().at(0);
+    CHECK_CLOSE(*merged.series[0].judgement->slope, first["slope"].number(), 1e-12);
+    CHECK(name_of(merged.settings.simulation.optimizer) == "adam");
+    CHECK(merged.series[0].recipe.scheme == load_scheme(folder + "scheme.json"));
+    for (const char* name : {"measure.json", "verify.json", "train.json"}) {
+      const Json document = saved(folder + name);
+      for (const Plot& plot : figure_of(JsonField(document, name)).plots) {
+        CHECK(plot.lines.size() == JsonField(document, name)["results"].items().size());
+        CHECK(plot.lines.front().points.back().y > 0);
+      }
+    }
+  }
+  CHECK(versions > 0);
+}
+
+TEST_CASE("the drawn line has the fitted slope, and passes through the points' centre") {
+  const Json document = saved(source_path("tests/fixtures/schema-1/verify.json"));
+  const PlotLine line = figure_of(JsonField(document, "")).plots.at(0).lines.at(0);
+  const double slope = std::log(line.fit.back().y / line.fit.front().y) /
+                       std::log(line.fit.back().x / line.fit.front().x);
+  CHECK_CLOSE(slope, JsonField(document, "")["results"].items()[0]["slope"].number(), 1e-9);
+  double residuals = 0;
+  for (std::size_t i = 0; i < line.points.size(); ++i) {
+    residuals += std::log(line.points[i].y / line.fit.at(i).y);
+  }
+  CHECK(std::abs(residuals) < 1e-12);
+}
+
+TEST_CASE("a log axis puts equal ratios at equal distances, with round ticks") {
+  const Axis axis({0.1, 0, no_value, 1000}, true, 0, 100);
+  CHECK_CLOSE(axis.pixel(10), 50, 1e-12);
+  CHECK_CLOSE(axis.pixel(1000) - axis.pixel(100), axis.pixel(1) - axis.pixel(0.1), 1e-12);
+  CHECK(axis.ticks() == std::vector<double>{0.1, 1, 10, 100, 1000});
+  CHECK(Axis({7}, true, 0, 100).ticks() == std::vector<double>{5, 10, 20});
+}
+
+TEST_CASE("missing values leave gaps and are counted, and labels stay text") {
+  const std::string svg =
+      plot_svg({.title = "t",
+                .x_label = "x",
+                .y_label = "y",
+                .lines = {{"</text><script>", {{1, 2}, {2}, {3, 0}, {4, HUGE_VAL}}}, {"none"}}});
+  CHECK_CONTAINS(svg, "(3 missing or 0)");
+  CHECK_CONTAINS(svg, "none (no values)");
+  for (const char* part : {"<script", "nan", "inf"}) CHECK(svg.find(part) == std::string::npos);
+}
+
+}  // namespace
+}  // namespace deepnorm::test

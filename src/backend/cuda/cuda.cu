@@ -231,6 +231,10 @@ void describe_device(CudaStatus& status) {
   if (!cublas().problem.empty()) throw InputError(cublas().problem);
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, 0), "describe the GPU");
+  // This fails if the build has no code that this GPU and its driver can run.
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, run_body<EachElement<Fill>>),
+        "load its kernels; build with this GPU in CMAKE_CUDA_ARCHITECTURES");
   std::size_t free = 0;
   std::size_t total = 0;
   check(cudaMemGetInfo(&free, &total), "read the GPU's free memory");

@@ -33,6 +33,7 @@ enum cudaError_t {
   cudaErrorNoDevice,
 };
 enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost };
+struct cudaFuncAttributes {};
 struct cudaDeviceProp {
   char name[256];
 };
@@ -51,6 +52,7 @@ namespace standin {
 /// What tests can set and observe.
 struct Device {
   cudaError_t discovery = cudaSuccess;
+  cudaError_t loading = cudaSuccess;
   cudaError_t launch = cudaSuccess;
   std::size_t capacity = 1'000'000'000;
   std::size_t peak_bytes = 0;
@@ -67,4 +69,9 @@ template <class Argument>
 cudaError_t cudaLaunchKernel(void (*kernel)(Argument), dim3 grid, dim3 block, void** arguments,
                              std::size_t /*shared_bytes*/, void* /*stream*/) {
   return standin::run_grid(grid, block, [&] { kernel(*static_cast<Argument*>(arguments[0])); });
+}
+
+template <class Argument>
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* /*attributes*/, void (* /*kernel*/)(Argument)) {
+  return standin::device.loading;
 }

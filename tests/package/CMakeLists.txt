@@ -1,0 +1,20 @@
+# A user's project. It takes deepnorm from GIT_URL if that is set, and otherwise from the system.
+cmake_minimum_required(VERSION 3.22)
+project(user LANGUAGES CXX)
+
+if(GIT_URL)
+  include(FetchContent)
+  FetchContent_Declare(deepnorm GIT_REPOSITORY ${GIT_URL} GIT_TAG main)
+  FetchContent_MakeAvailable(deepnorm)
+elseif(CONSTANTS_ONLY)
+  find_package(deepnorm 0.1 REQUIRED COMPONENTS constants)
+else()
+  find_package(deepnorm 0.1 REQUIRED)
+endif()
+
+add_executable(constants constants.cpp)
+target_link_libraries(constants PRIVATE deepnorm::constants)
+if(NOT CONSTANTS_ONLY)
+  add_executable(verify verify.cpp)
+  target_link_libraries(verify PRIVATE deepnorm::deepnorm)
+endif()

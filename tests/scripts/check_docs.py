@@ -1,0 +1,95 @@
+"""Runs the commands in the docs and in --help.
+
+An `sh` block runs as it stands, and a line that should fail ends in `# exit N`. A `console` block
+also shows output, whose words must still be printed. A `bash` block holds what takes minutes or
+needs other software: each deepnorm command in it must start, and other tests run its scripts.
+"""
+
+import os
+import re
+import unittest
+
+from workspace import ROOT, shell, workspace
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+NEEDS_MORE = re.compile(r"--backend cuda| merge | report | audit |--config")
+
+
+def blocks(page, kind):
+    return re.findall(rf"^```{kind}\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
+
+
+def as_script(text):
+    text = re.sub(r"\./run (calc|sim)", r"deepnorm-\1", text)
+    text = re.sub(r"^(.*?)\s+# exit (\d+)$", r"code=0; \1 || code=$?; test $code = \2", text, flags=re.M)
+    return "set -e -o pipefail\n" + text
+
+
+def words(text):
+    """Digits and the instruction set differ between machines."""
+    return re.findall(r"[a-z][a-z-]+", re.sub(r"simd \(.*\)", "", text))
+
+
+class Docs(unittest.TestCase):
+    def start(self, command, folder):
+        """It finishes, or is still at work when it is interrupted."""
+        done = shell(f"timeout --preserve-status -s INT 0.3 {command}", folder)
+        self.assertIn(done.returncode, (0, 1, 3, 130), f"{command}\n{done.stderr}")
+
+    def test_pages(self):
+        for page in PAGES:
+            with workspace() as folder:
+                for block in blocks(page, "sh"):
+                    with self.subTest(page=page.name, block=block):
+                        done = shell(as_script(block), folder)
+                        self.assertEqual(done.returncode, 0, done.stderr)
+                for block in blocks(page, "console"):
+                    for command, shown in re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", block, re.M):
+                        with self.subTest(page=page.name, command=command):
+                            done = shell(as_script(command), folder)
+                            self.assertEqual(done.returncode, 0, done.stderr)
+                            printed = " ".join(words(done.stdout))
+                            for piece in shown.split("...\n"):
+                                self.assertIn(" ".join(words(piece)), printed)
+
+    def test_long_commands_start(self):
+        with workspace() as folder:
+            for page in PAGES:
+                for line in "".join(blocks(page, "bash")).replace("\\\n", "").splitlines():
+                    if line.startswith("deepnorm-") and not NEEDS_MORE.search(line) and "$" not in line:
+                        self.start(line, folder)
+                    elif script := re.match(r"(\./run|tests/\S+|\.ci/\S+)", line):
+                        self.assertTrue(os.access(ROOT / script[1], os.X_OK), line)
+
+    def test_slurm_array(self):
+        (job,) = [block for block in blocks(ROOT / "docs/scale.md", "bash") if "#SBATCH" in block]
+        count = int(re.search(r"--array=1-(\d+)", job)[1])
+        with workspace() as folder:
+            for task in range(1, count + 1):
+                variables = f"export SLURM_ARRAY_TASK_ID={task} SLURM_ARRAY_TASK_COUNT={count}\n"
+                self.assertEqual(shell(variables + job, folder).returncode, 0)
+            self.assertIn("bounded", shell("deepnorm-sim merge shard-*.json", folder).stdout)
+
+    def test_help_examples(self):
+        with workspace() as folder:
+            for program in ("deepnorm-calc", "deepnorm-sim"):
+                listing = shell(f"{program} --help", folder).stdout.split("Subcommands:")[1]
+                for subcommand in ["", *re.findall(r"^  (\w+)", listing.split("\n\n")[0], re.M)]:
+                    text = shell(f"{program} {subcommand} --help", folder).stdout
+                    examples = re.findall(r"^  (deepnorm-.*)", text.split("Examples:")[1], re.M)
+                    self.assertTrue(examples, subcommand)
+                    for example in examples:
+                        if not NEEDS_MORE.search(example):
+                            self.start(example, folder)
+
+    def test_links(self):
+        for page in PAGES:
+            for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
+                self.assertTrue((page.parent / target).exists(), f"{page.name}: {target}")
+
+    def test_library_examples_are_the_programs_that_the_package_test_builds(self):
+        programs = [path.read_text() for path in (ROOT / "tests/package").glob("*.cpp")]
+        self.assertCountEqual(blocks(ROOT / "docs/library.md", "cpp"), programs)
+
+
+unittest.main()

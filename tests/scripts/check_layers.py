@@ -1,0 +1,54 @@
+"""Each folder of src/ includes only those before it, and each library is used in one place."""
+
+import re
+import unittest
+
+from workspace import ROOT
+
+ORDER = ["theory", "formats", "audit", "backend", "model", "experiment", "report", "cli"]
+PUBLIC = {
+    "theory": "constants enum_map error growth model scheme version",
+    "audit": "audit check plan",
+    "backend": "execution",
+    "experiment": "probe training",
+}
+LAYER_OF_HEADER = {f"{name}.hpp": layer for layer, names in PUBLIC.items() for name in names.split()}
+CONFINED = {
+    "Eigen/": "backend/reference/", "hwy/": "backend/simd/", "cuda_": "backend/cuda/",
+    "cublas": "backend/cuda/", "nlohmann/": "formats/json.cpp", "CLI/": "cli/command.cpp",
+}
+
+
+def includes(path):
+    return re.findall(r'^#include [<"](.+?)[>"]', path.read_text(encoding="utf-8"), re.MULTILINE)
+
+
+def layer_of(header):
+    folder, _, rest = header.partition("/")
+    return LAYER_OF_HEADER[rest] if folder == "deepnorm" else folder if folder in ORDER else None
+
+
+class Layers(unittest.TestCase):
+    def test_sources(self):
+        self.assertEqual(sorted(ORDER), sorted(p.name for p in (ROOT / "src").iterdir() if p.is_dir()))
+        for path in (ROOT / "src").glob("*/**/*.*"):
+            name = path.relative_to(ROOT / "src").as_posix()
+            for header in includes(path):
+                with self.subTest(file=name, includes=header):
+                    if used := layer_of(header):
+                        self.assertLessEqual(ORDER.index(used), ORDER.index(layer_of(name)))
+                        if re.match(r"cli/(?!sim/)", name):
+                            self.assertIn(used, ORDER[:3] + ["cli"], "the calculator stays light")
+                    for library, home in CONFINED.items():
+                        self.assertTrue(not header.startswith(library) or name.startswith(home))
+
+    def test_public_headers_need_only_each_other(self):
+        for path in (ROOT / "include/deepnorm").iterdir():
+            for header in includes(path):
+                with self.subTest(file=path.name, includes=header):
+                    self.assertRegex(header, r"^(deepnorm/\w+\.hpp|\w+)$")
+                    if used := layer_of(header):
+                        self.assertLessEqual(ORDER.index(used), ORDER.index(LAYER_OF_HEADER[path.name]))
+
+
+unittest.main()
