@@ -107,3 +107,18 @@ def test_gate_fails_when_one_value_slice_is_unscaled(plan, tmp_path):
     result = audit(model, tmp_path)
     assert result.returncode == 1
     assert "layers.37.self_attn.in_proj_weight" in result.stdout
+
+
+def test_a_tied_head_starts_far_above_chance():
+    """The reason for the plan's warning: the stack passes its input through."""
+    torch.manual_seed(0)
+    vocabulary, width = 32000, 512
+    plan = make_plan(12, width, 2 * width, heads=2, base_layers=BASE_LAYERS)
+    table = torch.randn(vocabulary, width) / width**0.5
+    tokens, labels = torch.randint(vocabulary, (2, 4, 16))
+    output = build(plan)(table[tokens] * width**0.5).flatten(0, 1)
+    tied, untied = (
+        nn.functional.cross_entropy(output @ head.T, labels.flatten()).item()
+        for head in (table, torch.randn_like(table) / width**0.5)
+    )
+    assert tied > 1.5 * untied

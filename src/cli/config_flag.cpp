@@ -19,10 +19,9 @@ std::string key_text(const std::string& key, const Json& value) {
   const JsonField field(value, "");
   if (field.is_array() && field.items().size() == 1) return key_text(key, field.items()[0].json());
   if (field.is_array() || field.is_object()) return key;
-  const std::string text = field.is_text() ? field.text() : value.dump();
+  const std::string text = field.is_text() ? field.text() : value.line();
   constexpr std::size_t longest = 40;
-  if (text.size() > longest) return key;
-  return key + '=' + printable(text.substr(0, text.size() - (field.is_text() ? 0 : 1)));
+  return text.size() > longest ? key : key + '=' + printable(text);
 }
 
 }  // namespace

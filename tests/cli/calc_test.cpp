@@ -48,6 +48,12 @@ TEST_CASE("the calculator's optimizer, multipliers and muP form") {
   CHECK_CLOSE(mup.json()["encoder"]["mup"]["lr_multiplier"]["matrices"].number(), 8, 1e-14);
 }
 
+TEST_CASE("multipliers always name their optimizer") {
+  for (const std::string command : {"", "plan "}) {
+    CHECK_CONTAINS(calc(command + "--arch decoder -M 96 --base-layers 6").out, "assume SGD");
+  }
+}
+
 TEST_CASE("--explain uses the model's numbers") {
   CHECK_CONTAINS(calc("--arch encdec -N 100 -M 100 --explain").out, "300^(1/4) = 4.161791");
   CHECK_CONTAINS(calc("--arch encoder -N 27 --pattern ffn,attn,ffn --explain").out, "K = 81");

@@ -36,6 +36,8 @@ std::vector<Multiplier> multipliers(const StackConstants& constants, Optimizer o
 /// The groups of the µP form.
 std::vector<Multiplier> mup_multipliers(const StackConstants& form, Optimizer optimizer);
 
+inline constexpr const char* sgd_reminder = "These rates assume SGD. With Adam, add --optimizer adam.\n";
+std::string multipliers_text(const Answer& answer);
 std::string answer_text(const Answer& answer);
 Json answer_json(const Answer& answer);
 /// The derivation, step by step, with this model's numbers.

@@ -162,26 +162,6 @@ std::string multiplier_table(const Answer& answer,
   return table_text(rows, stacks.size() == 1 ? "lrl" : "lrrl");
 }
 
-std::string multipliers_text(const Answer& answer) {
-  std::vector<std::vector<Multiplier>> stacks;
-  std::vector<std::string> epsilons;
-  for (const Side side : answer.model.sides()) {
-    stacks.push_back(multipliers(answer.constants[side], answer.optimizer()));
-    epsilons.push_back(fmt::format(
-        "{:.4g} in the {}", answer.constants[side].adam_epsilon[Group::matrices], name_of(side)));
-  }
-  std::string text = fmt::format(
-      "\nLearning-rate multipliers for {}{}:\n{}Embeddings and the head keep 1. In AdamW, divide "
-      "each group's weight decay by its multiplier.\n",
-      title_of(answer.optimizer()),
-      answer.recipe.base ? ", from " + depth_text(*answer.recipe.base) + " layers" : "",
-      multiplier_table(answer, stacks));
-  if (answer.optimizer() != Optimizer::sgd && answer.recipe.scheme.adam_epsilon != Rule{}) {
-    text += "Adam's epsilon of 1e-8 becomes " + join(epsilons, " and ") + ".\n";
-  }
-  return text;
-}
-
 std::string mup_text(const Answer& answer) {
   std::vector<std::vector<Multiplier>> stacks;
   std::vector<Row> rows{{"stack", "branch", "norm epsilon"}};
@@ -203,6 +183,26 @@ std::string mup_text(const Answer& answer) {
 
 }  // namespace
 
+std::string multipliers_text(const Answer& answer) {
+  std::vector<std::vector<Multiplier>> stacks;
+  std::vector<std::string> epsilons;
+  for (const Side side : answer.model.sides()) {
+    stacks.push_back(multipliers(answer.constants[side], answer.optimizer()));
+    epsilons.push_back(fmt::format(
+        "{:.4g} in the {}", answer.constants[side].adam_epsilon[Group::matrices], name_of(side)));
+  }
+  std::string text = fmt::format(
+      "\nLearning-rate multipliers for {}{}:\n{}Embeddings and the head keep 1. In AdamW, divide "
+      "each group's weight decay by its multiplier.\n",
+      title_of(answer.optimizer()),
+      answer.recipe.base ? ", from " + depth_text(*answer.recipe.base) + " layers" : "",
+      multiplier_table(answer, stacks));
+  if (answer.optimizer() != Optimizer::sgd && answer.recipe.scheme.adam_epsilon != Rule{}) {
+    text += "Adam's epsilon of 1e-8 becomes " + join(epsilons, " and ") + ".\n";
+  }
+  return text;
+}
+
 std::string answer_text(const Answer& answer) {
   const Recipe& recipe = answer.recipe;
   std::string text = fmt::format("{}{}: {}\n", recipe.scheme.name,
@@ -219,7 +219,7 @@ std::string answer_text(const Answer& answer) {
   if (answer.named_optimizer || recipe.base) text += growth_text(answer);
   if (answer.named_optimizer) return text;
   if (answer.has_multipliers() || answer.mup) {
-    return text + "These rates assume SGD. With Adam, add --optimizer adam.\n";
+    return text + sgd_reminder;
   }
   if (recipe.scheme.placement == Placement::pre || recipe.has_fixed_constants()) return text;
   return text +

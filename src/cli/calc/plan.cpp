@@ -120,7 +120,7 @@ std::string stack_text(const Plan& plan, Side side) {
   const StackConstants& constants = plan.answer.constants[side];
   std::vector<Row> rows{{"role", "out x in", "gain", "std", "uniform_limit", "lr_group"}};
   if (plan.base) rows.front().emplace_back("factor");
-  if (plan.answer.has_multipliers()) rows.front().emplace_back("lr_multiplier");
+  
   for (const PlannedTensor& tensor : plan.tensors) {
     if (tensor.side != side) continue;
     Row& row = rows.emplace_back(
@@ -128,9 +128,6 @@ std::string stack_text(const Plan& plan, Side side) {
             significant(tensor.gain, 7), significant(tensor.deviation, 7),
             significant(tensor.uniform_limit(), 7), name_of(tensor.group)});
     if (plan.base) row.push_back(significant(plan.factor(tensor), 7));
-    if (plan.answer.has_multipliers()) {
-      row.push_back(significant(constants.lr_multiplier[plan.answer.optimizer()][tensor.group], 5));
-    }
   }
   return fmt::format(
       "\n{}: alpha {}, width {}, {} heads of {}{}\n{}{}", name_of(side),
@@ -151,6 +148,9 @@ std::string plan_text(const Plan& plan) {
   }
   for (const auto& [part, sentence] : advice(plan)) {
     text += fmt::format("  {:<12}", part) + wrapped(std::string(14, ' ') + sentence, 14).substr(14);
+  }
+  if (plan.answer.has_multipliers()) {
+    text += multipliers_text(plan.answer) + (plan.answer.named_optimizer ? "" : sgd_reminder) + '\n';
   }
   return text + "Then check the saved weights: deepnorm-calc audit model.safetensors\n";
 }

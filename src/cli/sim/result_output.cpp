@@ -2,7 +2,7 @@
 
 #include <filesystem>
 
-#include "cli/config_flag.hpp"
+
 #include "cli/output.hpp"
 #include "deepnorm/error.hpp"
 #include "formats/files.hpp"
@@ -52,9 +52,9 @@ void check_result_flags(const Arguments& arguments) {
   }
 }
 
-void deliver(const Arguments& arguments, Json json, const std::function<std::string()>& csv,
+void deliver(const Arguments& arguments, const Json& json, const std::function<std::string()>& csv,
              const std::function<std::string(bool colour)>& text) {
-  add_config_json(arguments, json);
+  
   print(arguments.has("--json") || arguments.has("--shard") ? json.dump()
         : arguments.has("--csv")                            ? csv()
                                                             : text(wants_colour()));

@@ -15,7 +15,7 @@ FlagGroup result_flags();
 void check_result_flags(const Arguments& arguments);
 
 /// Prints a result in the form that the flags ask for, and writes its pictures.
-void deliver(const Arguments& arguments, Json json, const std::function<std::string()>& csv,
+void deliver(const Arguments& arguments, const Json& json, const std::function<std::string()>& csv,
              const std::function<std::string(bool colour)>& text);
 /// Also returns the exit code, which is that of the first scheme's verdict.
 Exit deliver(const Arguments& arguments, const ProbeResult& result);
