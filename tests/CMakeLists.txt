@@ -2,10 +2,16 @@ find_package(Catch2 REQUIRED)
 find_package(fmt REQUIRED)
 
 file(GLOB support CONFIGURE_DEPENDS support/*.cpp)
+# Catch2's main takes long to compile, so its ready-made one is used where there is one.
+set(catch Catch2::Catch2)
+if(TARGET Catch2::Catch2WithMain AND NOT CMAKE_CROSSCOMPILING)
+  set(catch Catch2::Catch2WithMain)
+  list(FILTER support EXCLUDE REGEX "/main\\.cpp$")
+endif()
 add_library(test_support STATIC ${support})
 deepnorm_configure(test_support)
 target_include_directories(test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(test_support PUBLIC deepnorm::report fmt::fmt Catch2::Catch2)
+target_link_libraries(test_support PUBLIC deepnorm::report fmt::fmt ${catch})
 target_compile_definitions(test_support PRIVATE
     DEEPNORM_ROOT="${PROJECT_SOURCE_DIR}" DEEPNORM_BIN="$<TARGET_FILE_DIR:deepnorm-calc>"
     DEEPNORM_EMULATOR="${CMAKE_CROSSCOMPILING_EMULATOR}")
@@ -69,3 +75,4 @@ target_link_libraries(deepnorm-bench PRIVATE deepnorm::sim)
 target_compile_definitions(deepnorm-bench PRIVATE DEEPNORM_SIM="$<TARGET_FILE:deepnorm-sim>")
 set_target_properties(deepnorm-bench PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 add_dependencies(deepnorm-bench deepnorm-sim)
+set_target_properties(deepnorm-bench PROPERTIES EXCLUDE_FROM_ALL ${DEEPNORM_SANITIZE})

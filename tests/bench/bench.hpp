@@ -6,6 +6,9 @@
 
 namespace deepnorm::bench {
 
+/// The default batch: 4 sequences of 16.
+constexpr int tokens = 64;
+
 template <class Action>
 double seconds_of(const Action& action) {
   const auto start = std::chrono::steady_clock::now();

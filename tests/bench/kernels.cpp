@@ -15,8 +15,6 @@
 namespace deepnorm::bench {
 namespace {
 
-constexpr Index tokens = 64;
-
 struct KernelCase {
   std::string name;
   /// Counted as the formula is written, with a square root or an exponential as one.

@@ -74,10 +74,9 @@ struct Workload {
   /// The multiply-adds that we really do in products, times two. A probe under SGD makes three
   /// passes, and takes the step through Gram matrices.
   [[nodiscard]] double operations() const {
-    constexpr double tokens = 64;
     const double attention = layers * 3 * width * (trains ? 6 * 8 : 10 * 16);
-    const double gram = trains ? 0 : layers * tokens * (22 * width + 4 * ffn);
-    return 2 * tokens * count * (3 * parameters() + attention + gram);
+    const double gram = trains ? 0 : layers * double{tokens} * (22 * width + 4 * ffn);
+    return 2.0 * tokens * count * (3 * parameters() + attention + gram);
   }
 
   [[nodiscard]] Process run(const std::string& more = "") const {

@@ -72,6 +72,7 @@ cudaError_t cudaLaunchKernel(void (*kernel)(Argument), dim3 grid, dim3 block, vo
 }
 
 template <class Argument>
-cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* /*attributes*/, void (* /*kernel*/)(Argument)) {
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* /*attributes*/,
+                                  void (* /*kernel*/)(Argument)) {
   return standin::device.loading;
 }
