@@ -74,9 +74,13 @@ struct WeightAudit {
   AuditVerdict verdict = AuditVerdict::inconclusive;
   /// Empty if no layer could be placed.
   std::optional<AuditTarget> target;
+  /// The model that names and shapes suggest.
+  Model found;
   /// Stored matrices that were compared.
   std::int64_t checked = 0;
   std::vector<AuditedRole> roles;
+  /// Matrices and slices that stand out from the rest of their role, and are judged alone.
+  std::int64_t strays = 0;
   std::vector<WeightFinding> findings;
   /// Why the verdict is inconclusive, or a pass would have been.
   std::vector<std::string> doubts;

@@ -23,7 +23,8 @@ struct ConstantFinding {
 };
 
 /// Compares the recipe's fixed α and β with those that its scheme derives for the model. Returns
-/// one finding for each that is wrong. Throws InputError if the recipe has no fixed constant.
+/// one finding for each that is wrong. With a conv branch, restoring_alpha() passes too. Throws
+/// InputError if the recipe has no fixed constant.
 std::vector<ConstantFinding> check_constants(const Model& model, const Recipe& recipe);
 
 }  // namespace deepnorm

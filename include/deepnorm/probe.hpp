@@ -29,6 +29,8 @@ struct Simulation {
   Optimizer optimizer = Optimizer::sgd;
   Trained trained = Trained::matrices;
   std::uint64_t seed = 0;
+  /// How the user's real model differs from this one, in words. They are saved with the result.
+  std::vector<std::string> caveats{};
 };
 
 /// The probe: how far does one optimizer step move the output of a random stack?

@@ -7,6 +7,7 @@
 
 #include "audit/beta_mistake.hpp"
 #include "deepnorm/error.hpp"
+#include "deepnorm/growth.hpp"
 #include "theory/names.hpp"
 #include "theory/text.hpp"
 
@@ -105,6 +106,12 @@ std::vector<Mistake> known_mistakes(const Model& model, const Recipe& rule, Side
                    fmt::format("Sublayers are counted for layers: the depth is {}, not {}.",
                                stack.layers, stack.sublayers()),
                    pair_of(overcounted, rule, side)});
+  for (const char* name : {"deepnorm", "deepnorm-adam", "deepnorm-lamb"}) {
+    Pair other = pair_of(model, {scheme_named(name), rule.exact}, side);
+    if (other[Constant::beta] == 1) other[Constant::beta].reset();
+    known.push_back(
+        {"other_scheme", fmt::format("This is the constant of --scheme {}.", name), other});
+  }
   return known;
 }
 
@@ -195,8 +202,10 @@ std::vector<ConstantFinding> check_constants(const Model& model, const Recipe& r
   for (const Side side : model.sides()) {
     const Pair given{{recipe.alpha[side], recipe.beta[side]}};
     const Pair right = pair_of(model, rule, side);
+    const auto restoring = restoring_alpha(model.stack(side), derive(model, rule)[side]);
     for (const Constant constant : {Constant::alpha, Constant::beta}) {
       if (!given[constant] || agrees(*given[constant], right[constant])) continue;
+      if (constant == Constant::alpha && agrees(*given[constant], restoring)) continue;
       ConstantFinding& finding = findings.emplace_back();
       finding.side = side;
       finding.constant = constant == Constant::alpha ? "alpha" : "beta";

@@ -123,16 +123,42 @@ struct Fault {
 };
 
 std::string guess_at_beta(const Fault& fault, double gain, double margin, Side side,
-                          const AuditTarget& target) {
+                          const WeightAudit& audit) {
   const bool is_whole_branch =
       fault.samples.size() > 1 && !fault.samples.front()->is_stray &&
       std::none_of(fault.samples.begin(), fault.samples.end(),
                    [](const Sample* one) { return is_query_or_key(one->matrix().role); });
-  return is_whole_branch ? beta_mistake(target.model, target.recipe, side, gain, margin) : "";
+  if (!is_whole_branch) return {};
+  const AuditTarget& target = audit.target.value();
+  if (audit.found.sides().size() == target.model.sides().size()) {
+    const Side own = audit.found.stacks[side] ? side : audit.found.sides().front();
+    const double beta =
+        derive(audit.found, {target.recipe.scheme, target.recipe.exact})[own].beta();
+    if (std::abs(gain - beta) <= margin * beta) {
+      return fmt::format("It is right for the file's own {} layers.", depth_text(audit.found));
+    }
+  }
+  return beta_mistake(target.model, target.recipe, side, gain, margin);
+}
+
+/// The plan is on Xavier, so on another base, drawing only the wrong matrices would mix the two.
+std::string fix_for(const Fault& fault, std::optional<double> ratio, double expected,
+                    bool in_fused) {
+  const char* slices = in_fused ? ", each slice of a fused matrix on its own" : "";
+  if (fault.base == BaseInit{}) {
+    return fmt::format(
+        "Draw them again at gain {:.7g}{}, with the std that deepnorm-calc plan gives.", expected,
+        slices);
+  }
+  return fmt::format(
+      "Draw all the stack's matrices again, query and key too{}, with the std that deepnorm-calc "
+      "plan gives.{}",
+      slices,
+      ratio ? fmt::format(" Or keep this base, and multiply these by {:.3g}.", 1 / *ratio) : "");
 }
 
 WeightFinding describe(const Fault& fault, Side side, const Judge& judge,
-                       const Tolerance& tolerance, const AuditTarget& target) {
+                       const Tolerance& tolerance, const WeightAudit& audit) {
   WeightFinding finding{.cause = name_of(fault.cause), .side = side, .message = {}, .fix = {}};
   double count = 0;
   double ratio = 0;
@@ -151,7 +177,7 @@ WeightFinding describe(const Fault& fault, Side side, const Judge& judge,
       !std::all_of(fault.samples.begin(), fault.samples.end(), alike)) {
     finding.message =
         fmt::format("Some matrices ({}) are each off by a factor of their own.", roles);
-    finding.fix = "Draw them again, with the std that deepnorm-calc plan gives.";
+    finding.fix = fix_for(fault, std::nullopt, expected, in_fused);
     return finding;
   }
   finding.ratio = ratio;
@@ -165,17 +191,13 @@ WeightFinding describe(const Fault& fault, Side side, const Judge& judge,
     case Cause::query_key_scaled: why = "Query and key are scaled by beta, but stay at 1."; break;
     case Cause::sign_flipped: why = "This is 1/beta: the exponent's sign is flipped."; break;
     case Cause::scaled_twice: why = "Beta is applied twice."; break;
-    default: why = guess_at_beta(fault, ratio * expected, tolerance.margin(count), side, target);
+    default: why = guess_at_beta(fault, ratio * expected, tolerance.margin(count), side, audit);
   }
   finding.message = fmt::format(
       "The gain of {} is {:.3g} on the base {}: {:.3g} times the expected {:.4g}.{}{}", roles,
       ratio * expected, fault.base.name(), ratio, expected, why.empty() ? "" : " ", why);
-  finding.fix =
-      fmt::format("Draw them again at gain {:.7g}{}, with the std that deepnorm-calc plan gives.{}",
-                  expected, in_fused ? ", each slice of a fused matrix on its own" : "",
-                  fault.cause == Cause::wrong_gain && why.empty()
-                      ? " If the base is another, name it with --base-init."
-                      : "");
+  finding.fix = fix_for(fault, ratio, expected, in_fused);
+  if (why.empty()) finding.fix += " If the base is another, name it with --base-init.";
   return finding;
 }
 
@@ -183,14 +205,15 @@ void report_bases(const std::map<std::string, WeightFinding>& by_base, bool stri
                   WeightAudit& audit) {
   for (auto [base, finding] : by_base) {
     finding.message = fmt::format(
-        "In the {}, the gain of {} is right, but on the base {} instead of Xavier, so the bound's "
+        "The gain of {} is right, but on the base {} instead of Xavier, so the bound's "
         "constant is not the paper's.",
-        name_of(finding.side), join(finding.roles, ", "), base);
+        join(finding.roles, ", "), base);
     finding.fix = "Draw them again as deepnorm-calc plan says.";
     if (strict) {
       audit.findings.push_back(finding);
     } else {
-      audit.notes.push_back(finding.message + " --strict fails this.");
+      audit.notes.push_back(fmt::format("In the {}: {} --strict fails this.", name_of(finding.side),
+                                        finding.message));
     }
   }
 }
@@ -233,7 +256,7 @@ void diagnose_gains(const std::vector<Sample>& samples, Side side, const Toleran
         .samples.push_back(&sample);
   }
   for (const Fault& fault : faults) {
-    audit.findings.push_back(describe(fault, side, judge, tolerance, target));
+    audit.findings.push_back(describe(fault, side, judge, tolerance, audit));
   }
   report_bases(by_base, options.strict, audit);
 }

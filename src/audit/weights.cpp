@@ -25,7 +25,7 @@ bool is_off_centre(const Moments& moments) {
 /// Reports what is wrong at any gain, and returns the slices that have a gain to judge.
 std::vector<const Slice*> screen(const std::vector<Slice>& slices, Side side,
                                  const StackConstants& constants, WeightAudit& audit) {
-  const std::string redraw = "Draw them again as deepnorm-calc plan says.";
+  const std::string redraw = "Draw all the stack's matrices again as deepnorm-calc plan says.";
   WeightFinding not_finite{"not_finite", side, "Matrices hold NaN or infinity.", redraw};
   WeightFinding constant{"constant", side, "Matrices are all zeros, or all one value.", redraw};
   WeightFinding off_centre{"off_centre", side, "Matrices have a mean far from 0.", redraw};
@@ -66,9 +66,9 @@ bool has_moved_norms(const StackLayout& stack) {
 }
 
 /// The target's side for each stack of the file. A lone stack may be either.
-std::vector<std::pair<Side, const StackLayout*>> match_stacks(const Layout& layout,
+std::vector<std::pair<Side, const StackLayout*>> match_stacks(const Layout& layout, bool is_excerpt,
                                                               WeightAudit& audit) {
-  const Model found = layout.model();
+  const Model& found = audit.found;
   const Model& model = audit.target->model;
   std::vector<std::pair<Side, const StackLayout*>> stacks;
   for (const Side own : found.sides()) {
@@ -86,14 +86,23 @@ std::vector<std::pair<Side, const StackLayout*>> match_stacks(const Layout& layo
           "By its matrices and norms, the {}'s pattern is {}. If it is not, give --pattern.",
           name_of(side), in_quotes(pattern_text(pattern))));
     }
-    if (model.stack(side).layers == found.stack(own).layers) continue;
-    audit.notes.push_back(fmt::format("The {} has {} in the file, and is judged as one of {}.",
-                                      name_of(side), counted(found.stack(own).layers, "layer"),
-                                      model.stack(side).layers));
+    const Stack& stored = found.stack(own);
+    const Stack& given = model.stack(side);
+    if (given.layers == stored.layers ||
+        (pattern != given.pattern && given.sublayers() == stored.sublayers()))
+      continue;
+    audit.doubts.push_back(
+        fmt::format("The {} has {} in the file, and is judged as one of {}. Give every shard, or "
+                    "the file's own depth.",
+                    name_of(side), counted(stored.layers, "layer"), given.layers));
   }
   if (stacks.size() < model.sides().size()) {
-    audit.notes.push_back(
-        fmt::format("Only the {} is in the file.", name_of(stacks.front().first)));
+    (is_excerpt ? audit.notes : audit.doubts)
+        .push_back(fmt::format(
+            "Only the {} is {}", name_of(stacks.front().first),
+            is_excerpt
+                ? "checked."
+                : "in the file. Give every shard, or name it with --prefix to check it alone."));
   }
   return stacks;
 }
@@ -118,6 +127,7 @@ WeightAudit judged(WeightAudit audit, const std::vector<MeasuredStack>& stacks,
     diagnose_gains(samples, stack.side, tolerance, options, audit);
     const auto strays = std::count_if(samples.begin(), samples.end(),
                                       [](const Sample& sample) { return sample.is_stray; });
+    audit.strays += strays;
     audit.looks_trained = audit.looks_trained ||
                           (stack.layout->norm_gains.empty() ? 2 * strays > std::ssize(stack.slices)
                                                             : has_moved_norms(*stack.layout));
@@ -132,11 +142,11 @@ WeightAudit judged(WeightAudit audit, const std::vector<MeasuredStack>& stacks,
 
 /// Where names cannot tell parallel branches from sequential ones, takes the reading that fits.
 WeightAudit judged_either_way(const WeightAudit& audit, const std::vector<MeasuredStack>& stacks,
-                              const Model& found, const AuditOptions& options) {
+                              const AuditOptions& options) {
   WeightAudit best = judged(audit, stacks, options);
   if (stacks.size() > 1 || !stacks.front().layout->may_be_parallel) return best;
-  Model parallel = found;
-  parallel.stacks[found.sides().front()]->pattern = parse_pattern("attn+ffn");
+  Model parallel = audit.found;
+  parallel.stacks[parallel.sides().front()]->pattern = parse_pattern("attn+ffn");
   WeightAudit other = audit;
   other.target = options.target ? options.target(parallel) : AuditTarget{parallel};
   if (other.target->model == audit.target->model) return best;
@@ -186,6 +196,7 @@ WeightAudit audit_weights(const std::vector<std::string>& paths, const AuditOpti
   const Layout layout = find_layout(checkpoint.tensors);
   const Model found = layout.model();
   WeightAudit audit;
+  audit.found = found;
   audit.unplaced = layout.unplaced;
   audit.doubts = layout.doubts;
   audit.notes = layout.notes;
@@ -199,14 +210,14 @@ WeightAudit audit_weights(const std::vector<std::string>& paths, const AuditOpti
   audit.target = options.target ? options.target(found) : AuditTarget{found};
   const bool depth_is_sure = audit.doubts.empty() || audit.target->model != found;
   std::vector<MeasuredStack> stacks;
-  for (const auto& [side, stack] : match_stacks(layout, audit)) {
+  for (const auto& [side, stack] : match_stacks(layout, !options.prefix.empty(), audit)) {
     const std::int64_t given = audit.target->heads[side];
     stacks.push_back({side, stack,
                       measure_slices(*stack, side, given != 0 ? given : stack->heads,
                                      audit.target->fused_by_head, audit)});
     audit.checked += std::ssize(stack->matrices);
   }
-  audit = judged_either_way(audit, stacks, found, options);
+  audit = judged_either_way(audit, stacks, options);
   audit.verdict = verdict_of(audit, depth_is_sure);
   return audit;
 }

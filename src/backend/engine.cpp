@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstdlib>
 
 #include "backend/cuda/cuda.hpp"
@@ -16,6 +17,9 @@ namespace {
 
 /// The share of the free memory that a run takes unless it is told otherwise.
 constexpr double safe_share = 0.7;
+/// What a thread touches of its stack, and the most of a chosen limit that all threads may take.
+constexpr double thread_bytes = 0.25e6;
+constexpr double threads_share = 0.05;
 
 std::vector<SimdTarget> targets_with_chosen_first() {
   std::vector<SimdTarget> targets = simd_targets();
@@ -61,7 +65,10 @@ Engine choose_engine(const Execution& execution) {
   if (engine.used.threads < 1 || engine.used.threads > max_threads) {
     throw InputError(fmt::format("--threads must be from 1 to {}.", max_threads));
   }
-  engine.overhead = 16e6 + 0.25e6 * engine.used.threads;
+  // Under a tight limit, the threads give way to the model.
+  const double affordable = threads_share * execution.max_memory.value_or(HUGE_VAL) / thread_bytes;
+  engine.used.threads = static_cast<int>(std::clamp<double>(affordable, 1, engine.used.threads));
+  engine.overhead = 16e6 + thread_bytes * engine.used.threads;
   double free = free_memory(engine.used.threads);
   if (engine.used.kind == BackendKind::cuda) {
     use_cuda(engine, free);

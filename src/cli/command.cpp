@@ -98,11 +98,13 @@ Arguments parse_words(const Command& command, std::vector<std::string> words,
     app.parse(words);
   } catch (const CLI::ParseError& error) {
     const std::string cause = error.what();
-    const bool lacks_value = cause.find("missing") != std::string::npos;
-    throw InputError(fmt::format(
-        "{}. See {} --help.",
-        printable(lacks_value ? cause.substr(0, cause.find(':')) + " needs a value" : cause),
-        invocation));
+    const std::string flag = cause.substr(0, cause.find_first_of(": "));
+    const auto says = [&](const char* word) { return cause.find(word) != std::string::npos; };
+    throw InputError(fmt::format("{}. See {} --help.",
+                                 printable(says("missing")         ? flag + " needs a value"
+                                           : says("flag override") ? "--" + flag + " takes no value"
+                                                                   : cause),
+                                 invocation));
   }
   std::map<std::string, std::string> values;
   for (const auto& [flag, option] : options) {

@@ -97,7 +97,7 @@ void note_changed_residual(ModelConfig& config, const Model& model, const Scheme
   for (const Side side : model.sides()) {
     const std::optional<bool> post_norm = config.says("post_norm", side);
     if (post_norm.value_or(false)) continue;
-    note_once(fmt::format(
+    config.assume(fmt::format(
         "{} {} changes its residual connection to LN(alpha * x + f(x)), so these constants are for "
         "a new model of this size, and not for existing weights.",
         post_norm ? "as published, this model is not post-norm."
@@ -206,6 +206,13 @@ Recipe read_recipe(const Arguments& arguments, const Model& model) {
     note_changed_residual(*config, model, recipe.scheme);
     report_config(arguments);
   }
+  return recipe;
+}
+
+Recipe read_recipe_without_rates(const Arguments& arguments, const Model& model) {
+  Recipe recipe = read_recipe(arguments, model);
+  if (recipe.base) note_once("--base-layers scales learning rates only, so it has no effect here.");
+  recipe.base.reset();
   return recipe;
 }
 

@@ -18,6 +18,8 @@ Model read_model(const Arguments& arguments, std::optional<std::int64_t> default
 /// Without --config, `found` gives all that no flag does.
 Model read_model_over(const Arguments& arguments, const Model& found);
 Recipe read_recipe(const Arguments& arguments, const Model& model);
+/// For a command that takes no step. One set of flags can then serve every command.
+Recipe read_recipe_without_rates(const Arguments& arguments, const Model& model);
 Shape read_shape(const Arguments& arguments, const Shape& defaults = {});
 /// Takes the activation and the norm from --config, but none of its sizes.
 Shape read_small_shape(const Arguments& arguments, const Shape& defaults);

@@ -40,7 +40,7 @@ std::string drowning_of(const FitSample& sample, std::optional<double> learning_
   const double move = sample.least_rate * *learning_rate;
   if (move >= drowned_below) return {};
   return fmt::format(
-      "A step moved the output by only {:.2g}, which drowns in float32's rounding. Raise --lr, "
+      "A step moved the output by {:.2g}, which drowns in float32's rounding. Raise --lr, "
       "leave it out, or use --precision float64.",
       move);
 }
@@ -71,6 +71,22 @@ std::string doubt_about(const FitSample& sample, std::optional<double> learning_
   return {};
 }
 
+/// Very deep Post-LN stops growing too, and must not be taken for a stable stack.
+std::string collapse_of(const Series& series) {
+  constexpr std::int64_t collapses_past = 200;
+  const Model& deepest = series.points.back().model;
+  const auto bound = [&](const Model& model) {
+    return derive(model, series.recipe)[model.sides().back()].bound.value_or(0);
+  };
+  if (deepest.depth() <= collapses_past || series.recipe.base ||
+      bound(deepest) <= 2 * bound(series.points.front().model))
+    return {};
+  return "Beware: its bound grows with depth. Past a few hundred layers, the rate of such a stack "
+         "can "
+         "stop growing only because its lower layers' gradients vanish. Verify it at 100 layers, "
+         "and try train.";
+}
+
 }  // namespace
 
 std::string doubt_about_step(const std::vector<Point>& points, std::optional<double> learning_rate,
@@ -90,7 +106,8 @@ Judgement judge(const std::vector<Point>& points, std::optional<double> learning
     for (const auto& trial : point.trials) {
       if (!std::isfinite(trial.value().rate)) {
         return {.verdict = Verdict::grows,
-                .note = fmt::format("A rate is not finite at {} layers.", depth_text(point.model))};
+                .note = fmt::format("A rate is not finite at {} layers.{}", depth_text(point.model),
+                                    learning_rate ? " Lower --lr, or leave it out." : "")};
       }
       if (point.in_fit) sample.add(point, trial->rate);
     }
@@ -108,7 +125,8 @@ Judgement judge(const std::vector<Point>& points, std::optional<double> learning
     judgement.verdict = Verdict::grows;
   } else if (fit->interval.high >= slope_threshold) {
     judgement.note = fmt::format(
-        "The slope's interval holds the threshold, {}. More --trials, or deeper --depths, would "
+        "The slope's interval holds the threshold, {}. More --trials, or a wider span of --depths, "
+        "would "
         "settle it.",
         slope_threshold);
   } else if (!saturation.empty()) {
@@ -125,7 +143,12 @@ Judgement judge(const std::vector<Point>& points, std::optional<double> learning
 void judge_all(ProbeResult& result) {
   if (!result.is_verification || result.partial || result.shard) return;
   for (Series& series : result.series) {
-    series.judgement = judge(series.points, result.settings.learning_rate, result.precision);
+    Judgement judgement = judge(series.points, result.settings.learning_rate, result.precision);
+    if (const std::string warning = collapse_of(series);
+        !warning.empty() && judgement.verdict != Verdict::grows) {
+      judgement.note += (judgement.note.empty() ? "" : " ") + warning;
+    }
+    series.judgement = judgement;
   }
 }
 

@@ -56,7 +56,7 @@ int write_bytes(const std::string& path, const char* mode, std::string_view cont
 std::string decode_text(std::string bytes, const std::string& source) {
   std::string text = to_utf8(std::move(bytes));
   if (text.find_first_not_of(" \t\r\n") == std::string::npos) {
-    throw InputError(source + " is empty.");
+    throw InputError(source + " is empty. Save or download it again.");
   }
   if (text.starts_with("version https://git-lfs")) {
     throw InputError(source + " is a Git LFS pointer, not the file. Run: git lfs pull");
@@ -93,6 +93,7 @@ Json read_json_file(const std::string& path, std::size_t max_bytes) {
 
 void require_writable(const std::string& path) {
   if (path.empty()) refuse_file("write", path, ENOENT);
+  if (path == "-") throw InputError("the output '-' names no file. Give a name, or /dev/stdout.");
   if (is_stream(path)) return;
   std::error_code ignored;
   const fs::path target = final_target(path);

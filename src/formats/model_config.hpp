@@ -27,6 +27,7 @@ class ModelConfig {
   /// A sentence for each answer so far that the file did not settle.
   [[nodiscard]] const std::vector<std::string>& assumptions() const { return assumptions_; }
 
+  void assume(const std::string& sentence);
   /// Records that no key stands for the flag --`name`, so that `value` is used.
   void assume_default(std::string_view name, std::string_view value);
 
@@ -54,7 +55,6 @@ class ModelConfig {
   std::optional<FeedForward> feed_forward(Side side);
 
  private:
-  void assume(const std::string& sentence);
   /// One letter or word for each layer, in models whose layers have a single branch.
   std::vector<std::string> layer_kinds(Side side);
   [[noreturn]] void refuse_no_depth(const std::string& remedy) const;

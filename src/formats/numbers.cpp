@@ -65,7 +65,7 @@ std::string duration_text(double seconds) {
 std::string significant(double value, int digits) {
   if (!std::isfinite(value)) return "not finite";
   if (value == 0) return "0";
-  const std::string scientific = fmt::format("{:.{}e}", value, digits - 1);
+  std::string scientific = fmt::format("{:.{}e}", value, digits - 1);
   const int exponent = std::stoi(scientific.substr(scientific.find('e') + 1));
   if (exponent < -4 || exponent >= 10) return scientific;
   return fmt::format("{:.{}f}", value, std::max(0, digits - 1 - exponent));

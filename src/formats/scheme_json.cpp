@@ -3,6 +3,7 @@
 #include <array>
 #include <filesystem>
 
+#include "deepnorm/error.hpp"
 #include "formats/files.hpp"
 #include "theory/text.hpp"
 
@@ -37,7 +38,8 @@ Rule read_rule(const JsonField& field) {
     rule.coefficient = field.number();
   }
   if (rule.coefficient < 0) {
-    (field.is_object() ? field["coefficient"] : field).refuse("0 or more");
+    (field.is_object() ? field["coefficient"] : field)
+        .refuse("positive, or 0 for a gain or a learning rate");
   }
   return rule;
 }
@@ -117,6 +119,9 @@ Scheme read_scheme(const JsonField& document, const std::string& default_name) {
   document.allow_only({"schema", "$schema", "name", "description", "norm", "alpha", "beta",
                        "branch", "gain", "layer_power", "inner_norm", "paper_rounding", "lr",
                        "adam_epsilon"});
+  if (!document.optional("norm")) {
+    throw InputError(document.place() + R"( lacks the key "norm". Add "norm": "post" or "pre".)");
+  }
   Scheme scheme{.name = default_name, .placement = document["norm"].choice<Placement>()};
   if (const auto name = document.optional("name")) {
     constexpr std::size_t longest_name = 200;

@@ -40,8 +40,11 @@ Figure figure_of(const JsonField& document) {
     figure.notes.insert(figure.notes.begin(), "Partial: the run was interrupted.");
     for (Plot& plot : figure.plots) plot.title += " (partial)";
   }
+  for (const std::string& caveat : read_simulation(document["settings"]).caveats) {
+    figure.notes.push_back("Note: " + caveat);
+  }
   for (const auto& [key, field] : document["settings"].members()) {
-    const std::string text = key == "recipes" ? "" : setting_text(field);
+    const std::string text = key == "recipes" || key == "caveats" ? "" : setting_text(field);
     if (!text.empty()) figure.settings.push_back({key, text});
   }
   figure.settings.push_back({"instruction set", setting_text(document["backend"]["target"])});

@@ -85,10 +85,11 @@ Figure ladder_figure(const JsonField& document) {
     if (const auto note = result.optional("note"))
       figure.notes.push_back(name + ": " + note->text());
   }
-  figure.notes.push_back(fmt::format(
-      "This covers the first step of {} only. A slope below {} is bounded. The bound ratio is the "
-      "rate over the paper's bound.",
-      step_text(simulation), slope_threshold));
+  figure.notes.push_back(
+      fmt::format("This covers only the first step of {}. A slope under {} counts as bounded. The "
+                  "bound ratio is the "
+                  "rate over the paper's bound.",
+                  step_text(simulation), slope_threshold));
   figure.plots = {plot};
   if (verdicts.size() > 1) figure.tables.push_back(verdicts);
   figure.tables.push_back(rates);

@@ -79,27 +79,29 @@ std::string verdict_table(const ProbeResult& result, bool colour) {
     if (!j.note.empty()) notes += wrapped(series.recipe.scheme.name + ": " + j.note, 2);
   }
   return fmt::format(
-      "\nThe slope of log(rate) against log(depth), which is bounded below {}:\n\n{}\n{}",
+      "\nThe slope of log(rate) against log(depth). Under {} counts as bounded:\n\n{}\n{}",
       slope_threshold, table_text(rows, "l"), notes);
 }
 
 std::string remedy_for_growth(const ProbeResult& result) {
   const Simulation& s = result.settings.simulation;
   const Recipe& recipe = s.recipes.front();
-  if (recipe.base) return {};
-  if (!predict_growth(s.model, recipe, s.optimizer).slope &&
-      recipe.scheme != scheme_named("deepnorm")) {
+  const bool needs_deepnorm = !predict_growth(s.model, recipe, s.optimizer).slope &&
+                              recipe.scheme != scheme_named("deepnorm");
+  if (!result.series.front().judgement->slope || (recipe.base && !needs_deepnorm)) return {};
+  const auto deepnorms = predict_growth(s.model, {}, s.optimizer).slope;
+  if (needs_deepnorm && (recipe.base || (deepnorms && (*deepnorms)[s.trained] <= 0))) {
     return "To bound it, use --scheme deepnorm.\n";
   }
   return wrapped(fmt::format(
-      "To bound it, scale the learning rates with --base-layers L, a depth at which yours works, "
+      "To bound it, {}scale the learning rates with --base-layers L, a depth at which yours works, "
       "such as --base-layers 6. deepnorm-calc --optimizer {} gives the multipliers for it.",
-      name_of(s.optimizer)));
+      needs_deepnorm ? "use --scheme deepnorm, and " : "", name_of(s.optimizer)));
 }
 
 std::string coverage_text(const Simulation& s) {
   const bool is_papers = s.optimizer == Optimizer::sgd && s.trained == Trained::matrices;
-  return fmt::format("This covers the first step of {} only{}.\n", step_text(s),
+  return fmt::format("This covers only the first step of {}{}.\n", step_text(s),
                      is_papers ? ". For Adam: --optimizer adam --train all" : "");
 }
 

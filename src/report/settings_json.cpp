@@ -71,6 +71,7 @@ Json simulation_json(const Simulation& s) {
   json["optimizer"] = name_of(s.optimizer);
   json["train"] = name_of(s.trained);
   json["seed"] = s.seed;
+  json["caveats"] = s.caveats;
   return json;
 }
 
@@ -130,6 +131,9 @@ Simulation read_simulation(const JsonField& settings) {
   s.optimizer = settings["optimizer"].choice<Optimizer>();
   s.trained = settings["train"].choice<Trained>();
   s.seed = settings["seed"].unsigned_whole();
+  if (const auto caveats = settings.optional("caveats")) {
+    for (const JsonField& caveat : caveats->items()) s.caveats.push_back(caveat.text());
+  }
   return s;
 }
 

@@ -89,8 +89,8 @@ std::string signs_of_failure(const TrainingRun& run, const Model& model) {
     signs.push_back(fmt::format("the largest norm input grew {} times", significant(growth, 2)));
   }
   if (const double ratio = lowest_over_highest(run, last, model); ratio < 0.01) {
-    signs.push_back(fmt::format("the gradient at the {}'s bottom ended at {} of that at its top", name_of(model.sides().back()),
-                                significant(ratio, 2)));
+    signs.push_back(fmt::format("the gradient at the {}'s bottom ended at {} of that at its top",
+                                name_of(model.sides().back()), significant(ratio, 2)));
   }
   if (signs.empty()) {
     return " Its update, norm inputs and gradients show no instability: try more --steps or "

@@ -27,7 +27,11 @@ std::string title_of(Optimizer optimizer) {
 std::string title_of(const Model& model) {
   const EnumMap<Arch, const char*, 3> titles{{"encoder-only", "decoder-only", "encoder-decoder"}};
   const bool one = model.arch() != Arch::encdec && model.depth() == 1;
-  return fmt::format("{}, {} layer{}", titles[model.arch()], depth_text(model), one ? "" : "s");
+  // As --sublayers makes them. Without a word, they would be read as the usual layers.
+  const bool are_single = model.arch() != Arch::encdec && model.sublayers() == model.depth() &&
+                          model.stack(model.sides().front()).pattern.size() > 1;
+  return fmt::format("{}, {} layer{}{}", titles[model.arch()], depth_text(model), one ? "" : "s",
+                     are_single ? " of one sublayer" : "");
 }
 
 std::string depth_text(const Model& model) {

@@ -31,6 +31,7 @@ TEST_CASE("check passes constants within 1%, and names the mistakes in a single 
   CHECK(found(std::pow(24, 0.25), {}) == "layers_for_sublayers");
   CHECK(found(std::pow(96, 0.25), {}) == "sublayers_for_layers");
   CHECK(found(alpha, 1) == "not_applied");
+  CHECK(found(std::sqrt(48), {}) == "other_scheme");
   CHECK(found(1e6, {}) == "unknown");
   CHECK(mistakes_in(Model::decoder_only(24), Side::decoder, alpha, {}, "preln") ==
         "alpha_in_preln");

@@ -110,6 +110,32 @@ TEST_CASE("another base passes with a note, unless the audit is strict") {
   CHECK(summary(audited(own, {.base = BaseInit::named("normal:0.006")})) == "pass");
 }
 
+TEST_CASE("on another base, the fix does not mix two bases") {
+  FreshWeights weights;
+  add_layers(weights, "layers", 2, fairseq_self, [](std::size_t, double, double) { return 0.02; });
+  const WeightFinding finding = audited(weights).findings.at(0);
+  CHECK_CONTAINS(finding.fix, "query and key too");
+  CHECK_CONTAINS(finding.fix, fmt::format("multiply these by {:.3g}", 1 / *finding.ratio));
+  for (const std::string& name : finding.tensors) weights.scale(name, 1 / *finding.ratio);
+  CHECK(summary(audited(weights)) == "pass");
+}
+
+TEST_CASE("a part of a model does not pass for the whole") {
+  const auto against = [](const Model& model, const char* prefix = "") {
+    return audited(right_encoder(),
+                   {.target =
+                        [&](const Model&) {
+                          return AuditTarget{model, {.beta = {{single_beta(4), std::nullopt}}}};
+                        },
+                    .prefix = prefix});
+  };
+  CHECK(summary(against(Model::encoder_only(4))) == "pass");
+  CHECK(summary(against(Model::encoder_only(8))) == "inconclusive");
+  CHECK(summary(against(Model::encoder_only(2))) == "inconclusive");
+  CHECK(summary(against(Model::encoder_decoder(4, 4))) == "inconclusive");
+  CHECK(summary(against(Model::encoder_decoder(4, 4), "layers")) == "pass");
+}
+
 TEST_CASE("each family's names are placed") {
   const std::vector<std::pair<const char*, const char*>> families{
       {"bert.encoder.layer",
@@ -257,6 +283,7 @@ TEST_CASE("1,000 right layers pass, and one wrong tensor among them is named", "
   weights.scale("layers.617.linear1.weight", 1.5);
   const WeightAudit audit = audited(weights);
   REQUIRE(summary(audit) == "fail wrong_gain(ffn)");
+  CHECK(audit.strays == 1);
   CHECK(audit.findings[0].tensors == std::vector<std::string>{"layers.617.linear1.weight"});
 }
 

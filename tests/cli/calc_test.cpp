@@ -63,6 +63,9 @@ TEST_CASE("a Conformer gets a warning, with the alpha that restores the bound") 
   const Outcome outcome = calc("--arch encoder -N 16 --pattern ffn,attn,conv,ffn");
   CHECK(outcome.code == 0);
   CHECK_CONTAINS(outcome.err, "alpha = 8 ");
+  const std::string check = "check --arch encoder -N 16 --pattern ffn,attn,conv,ffn --alpha ";
+  CHECK(calc(check + "8").code == 0);
+  CHECK_CONTAINS(calc(check + "2.828").err, "breaks the bound");
 }
 
 TEST_CASE("check's exit code is its verdict") {
@@ -82,6 +85,7 @@ TEST_CASE("the calculator refuses bad input, with the remedy") {
   check_bad_input(calc(""), "--arch is missing");
   check_bad_input(calc("--arch encdec -N 6"), "Give -M");
   check_bad_input(calc("--arch encoder -N"), "needs a value");
+  check_bad_input(calc("--arch encoder -N 6 --json=false"), "--json takes no value");
   check_bad_input(calc("--arch encoder -N 6 -M 6"), "Keep one");
   check_bad_input(calc("--arch encoder -N 6 -N 7"), "more than once");
   check_bad_input(calc("--arch rnn -N 6"), "encoder, decoder, encdec");

@@ -20,6 +20,7 @@ TEST_CASE("--config says what it used, reads a pipe, and yields to flags") {
   CHECK(piped.json()["config"]["keys"]["num_hidden_layers"].number() == 32);
   CHECK_CONTAINS(piped.err, "num_hidden_layers=32");
   CHECK_CONTAINS(piped.err, "DeepNorm changes its residual connection");
+  CHECK_CONTAINS(piped.out, "DeepNorm changes its residual connection");
   CHECK(piped.err.find("changes its") == piped.err.rfind("changes its"));
 
   const std::string unclear = scratch.write("a.json", R"({"n_layer": 2, "num_layers": 3})");
@@ -57,12 +58,18 @@ TEST_CASE("plan gives factors, fused slices and the warning about a tied head") 
         Json(std::vector{40, 50}));
   CHECK_CONTAINS(outcome.err, "ties the head");
 
-  const Outcome text = calc("plan --arch encdec --layers 6 --width 64 --heads 8 --kv-heads 2");
+  const Outcome text =
+      calc("plan --arch encdec --layers 6 --width 64 --ffn 256 --heads 8 --kv-heads 2");
   CHECK(text.err.empty());
   for (const char* part : {"cross_v", "16 x 64", "[80:96]", "biases", "embeddings", "tied"}) {
     CHECK_CONTAINS(text.out, part);
   }
-  CHECK_CONTAINS(calc("plan --arch encoder -N 6").err, "Give --width");
+  CHECK_CONTAINS(calc("plan --arch encoder -N 6").err, "--width 64 --heads 2 --ffn 128");
+  CHECK_CONTAINS(calc("plan --arch encoder -N 6 --width 8 --heads 1").err, "default --ffn 16.");
+  CHECK_CONTAINS(calc("plan --arch encoder -N 4 --scheme completep").out, "branch 0.125");
+  const std::string mamba = scratch.write(
+      "mamba.json", R"({"model_type": "mamba", "num_hidden_layers": 4, "hidden_size": 8})");
+  CHECK(calc("plan --json --config " + mamba).json()["tensors"].items().empty());
   check_bad_input(calc("plan --arch encoder -N 6 --heads 8 --kv-heads 3"), "--kv-heads");
 }
 
@@ -82,7 +89,10 @@ TEST_CASE("audit's exit code is its verdict, and flags override the names") {
   CHECK(deeper.code == 1);
   CHECK(deeper.json()["verdict"].text() == "fail");
   CHECK(deeper.json()["findings"].items().at(0)["tensors"].items().size() == 8);
-  CHECK(calc("audit " + file + " -N 50 --beta 0.5").code == 0);
+  CHECK_CONTAINS(deeper.out, "right for the file's own 2 layers");
+  CHECK(calc("audit " + file + " --sublayers 4").code == 0);
+  CHECK(calc("audit " + file + " --beta 0.25").code == 1);
+  CHECK_CONTAINS(calc("audit " + file + " --base-layers 2").err, "no effect here");
   CHECK(calc("audit " + scratch.write("none", FreshWeights().bytes()) + " --json").code == 3);
   check_bad_input(calc("audit " + scratch.write("m.pt", "PK\x03\x04 and so on")), "python -c");
 }

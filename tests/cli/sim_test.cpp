@@ -15,7 +15,8 @@ TEST_CASE("verify's exit code is the verdict on --scheme", "[slow]") {
   const Outcome bounded = sim("verify --arch decoder -M 24");
   CHECK(bounded.code == 0);
   CHECK(bounded.err.empty());
-  for (const char* part : {"bounded", "grows", "bound ratio", "SGD on the weight matrices only"}) {
+  for (const char* part :
+       {"bounded", "grows", "bound ratio", "only the first step of SGD on the weight matrices"}) {
     CHECK_CONTAINS(bounded.out, part);
   }
   CHECK(bounded.out.find('\x1b') == std::string::npos);
@@ -32,6 +33,29 @@ TEST_CASE("under Adam, verify says that the update grows and names the remedy", 
   CHECK(plain.code == 1);
   CHECK_CONTAINS(plain.out, "--base-layers");
   CHECK(sim(command + " --base-layers 6").code == 0);
+  CHECK_CONTAINS(sim(command + " --scheme preln" + small_shape).out,
+                 "use --scheme deepnorm, and scale");
+}
+
+TEST_CASE("a rate that overflows, or that stops growing in deep Post-LN, says why", "[slow]") {
+  const Outcome overflow = sim(small_ladder + "--lr 1e30");
+  CHECK_CONTAINS(overflow.out, "Lower --lr");
+  CHECK(overflow.out.find("--base-layers") == std::string::npos);
+  Outcome deep =
+      sim("verify --arch decoder --depths 256,2048 --compare postln --json" + small_shape);
+  CHECK(deep.json()["results"].items().at(0)["note"].is_null());
+  CHECK_CONTAINS(deep.json()["results"].items().at(1)["note"].text(), "gradients vanish");
+}
+
+TEST_CASE("no two results share a name") {
+  Outcome outcome =
+      sim("measure --arch decoder -M 1 --alpha 2 --compare deepnorm,deepnorm --json" + small_shape);
+  CHECK(outcome.json()["settings"]["compare"].json() ==
+        Json(std::vector<std::string>{"deepnorm (derived)"}));
+}
+
+TEST_CASE("threads give way to a tight --max-memory") {
+  CHECK(sim("measure --arch decoder -M 1 --trials 1 --threads 64 --max-memory 25M").code == 0);
 }
 
 TEST_CASE("measure's JSON and CSV") {
@@ -77,6 +101,9 @@ TEST_CASE("the simulator refuses bad input, with the remedy") {
   refused("--backend simd --precision float64", "--backend reference");
   refused("--shard 0/2", "i from 1");
   refused("--max-memory 2", "with its unit");
+  refused("--max-memory 500K", "--max-memory is 500 kB");
+  refused("--compare none,postln", "none alone");
+  refused("--svg -", "names no file");
   refused("--html /none/page.html", "cannot write");
   refused("--json --csv", "Keep one");
   check_bad_input(sim("measure --arch encdec --layers 1000000000"), "greatest depth that fits");
@@ -200,7 +227,10 @@ TEST_CASE("with --config, the simulator says what it runs instead") {
   const Scratch scratch;
   const std::string config = scratch.write("config.json", R"({"model_type": "llama",
       "num_hidden_layers": 2, "hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 24})");
-  Outcome outcome = sim("measure --json --trials 1 --config " + config);
+  Outcome outcome =
+      sim("measure --json --trials 1 --config " + config + " --html " + scratch.path("page"));
+  CHECK_CONTAINS(outcome.out, "rotary positions");
+  CHECK_CONTAINS(scratch.read("page"), "rotary positions");
   CHECK(outcome.json()["settings"]["activation"].text() == "swiglu");
   CHECK_CONTAINS(outcome.err, "rotary positions");
 }

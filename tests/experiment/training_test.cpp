@@ -153,7 +153,7 @@ TEST_CASE("the decoder cannot see the answers ahead") {
     ReversalBatch batch = tiny.batch(1);
     const std::vector<double> before = tiny.output(batch);
     std::vector<int>& fed = batch.inputs[Side::decoder];
-    fed.back() = (fed.back() + 1) % task_symbols;
+    fed.back() = (fed.back() + 1) % int{task_symbols};
     const std::vector<double> after = tiny.output(batch);
     for (std::size_t i = 0; i < after.size(); ++i) {
       CHECK((after[i] == before[i]) == (i % fed.size() + 1 < fed.size()));

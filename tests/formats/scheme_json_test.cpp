@@ -37,7 +37,7 @@ TEST_CASE("a mistake in a scheme file is named") {
   CHECK_REFUSED(scheme_from(R"({"norm": "post", "alfa": 2})"), "unknown key 'alfa'");
   CHECK_REFUSED(scheme_from(R"({"norm": "post", "norm": "pre"})"), "twice");
   CHECK_REFUSED(scheme_from(R"({"norm": "post", "beta": {"power": "x"}})"), "beta.power is 'x'");
-  CHECK_REFUSED(scheme_from(R"({"norm": "post", "alpha": -1})"), "0 or more");
+  CHECK_REFUSED(scheme_from(R"({"norm": "post", "alpha": -1})"), "must be positive");
   CHECK_REFUSED(scheme_from(R"({"norm": "post", "alpha": {"power": null}})"), "is null");
   CHECK_REFUSED(scheme_from(R"({"schema": 2, "norm": "post"})"), "later deepnorm");
 }

@@ -18,6 +18,7 @@ struct Answer {
   bool mup = false;
 
   [[nodiscard]] Optimizer optimizer() const { return named_optimizer.value_or(Optimizer::sgd); }
+  [[nodiscard]] bool scales_branch() const { return recipe.scheme.branch != Rule{}; }
   /// Whether a learning rate is scaled, by a base depth or by the scheme itself.
   [[nodiscard]] bool has_multipliers() const {
     return recipe.base || recipe.scheme.learning_rate[optimizer()] != PerGroup<Rule>{};
@@ -36,7 +37,9 @@ std::vector<Multiplier> multipliers(const StackConstants& constants, Optimizer o
 /// The groups of the µP form.
 std::vector<Multiplier> mup_multipliers(const StackConstants& form, Optimizer optimizer);
 
-inline constexpr const char* sgd_reminder = "These rates assume SGD. With Adam, add --optimizer adam.\n";
+inline constexpr const char* sgd_reminder =
+    "These rates assume SGD. With Adam, add --optimizer adam.\n";
+std::string residual_text(const Answer& answer);
 std::string multipliers_text(const Answer& answer);
 std::string answer_text(const Answer& answer);
 Json answer_json(const Answer& answer);

@@ -21,8 +21,6 @@ bool has_branch(const Model& model, Branch branch) {
                      [&](Side side) { return model.stack(side).count(branch) > 0; });
 }
 
-bool scales_branch(const Answer& answer) { return answer.recipe.scheme.branch != Rule{}; }
-
 std::string constants_table(const Answer& answer) {
   std::vector<Row> rows{{"stack", "sublayers", "alpha", "beta", "bound"}};
   for (const Side side : answer.model.sides()) {
@@ -31,30 +29,12 @@ std::string constants_table(const Answer& answer) {
                     significant(own.alpha, constant_digits),
                     significant(own.beta(), constant_digits),
                     own.bound ? significant(*own.bound, 4) : "none"});
-    if (scales_branch(answer)) {
+    if (answer.scales_branch()) {
       rows.back().push_back(significant(own.branch_multiplier, constant_digits));
     }
   }
-  if (scales_branch(answer)) rows.front().emplace_back("branch");
+  if (answer.scales_branch()) rows.front().emplace_back("branch");
   return table_text(rows, "lr");
-}
-
-std::string residual_text(const Answer& answer) {
-  const Scheme& scheme = answer.recipe.scheme;
-  const bool scales_stream = scheme.alpha != Rule{} || answer.recipe.has_fixed_constants();
-  const char* stream = scales_stream ? "alpha * x" : "x";
-  const char* branch = scales_branch(answer) ? "branch * f" : "f";
-  std::string text =
-      scheme.placement == Placement::post
-          ? fmt::format("In every sublayer:  x = LayerNorm({} + {}(x))\n", stream, branch)
-          : fmt::format(
-                "In every sublayer:  x = {} + {}(LayerNorm(x)), and one more LayerNorm "
-                "after each stack\n",
-                stream, branch);
-  if (scheme.inner_norm) {
-    text += "Self-attention and feed-forward have one more LayerNorm before their last matrix.\n";
-  }
-  return text;
 }
 
 /// A role's gain in words: "1", "beta", or its value in each stack.
@@ -183,6 +163,24 @@ std::string mup_text(const Answer& answer) {
 
 }  // namespace
 
+std::string residual_text(const Answer& answer) {
+  const Scheme& scheme = answer.recipe.scheme;
+  const bool scales_stream = scheme.alpha != Rule{} || answer.recipe.has_fixed_constants();
+  const char* stream = scales_stream ? "alpha * x" : "x";
+  const char* branch = answer.scales_branch() ? "branch * f" : "f";
+  std::string text =
+      scheme.placement == Placement::post
+          ? fmt::format("In every sublayer:  x = LayerNorm({} + {}(x))\n", stream, branch)
+          : fmt::format(
+                "In every sublayer:  x = {} + {}(LayerNorm(x)), and one more LayerNorm "
+                "after each stack\n",
+                stream, branch);
+  if (scheme.inner_norm) {
+    text += "Self-attention and feed-forward have one more LayerNorm before their last matrix.\n";
+  }
+  return text;
+}
+
 std::string multipliers_text(const Answer& answer) {
   std::vector<std::vector<Multiplier>> stacks;
   std::vector<std::string> epsilons;
@@ -192,11 +190,12 @@ std::string multipliers_text(const Answer& answer) {
         "{:.4g} in the {}", answer.constants[side].adam_epsilon[Group::matrices], name_of(side)));
   }
   std::string text = fmt::format(
-      "\nLearning-rate multipliers for {}{}:\n{}Embeddings and the head keep 1. In AdamW, divide "
+      "\nLearning-rate multipliers for {}{}:\n{}Embeddings and the head keep 1. {} "
       "each group's weight decay by its multiplier.\n",
       title_of(answer.optimizer()),
       answer.recipe.base ? ", from " + depth_text(*answer.recipe.base) + " layers" : "",
-      multiplier_table(answer, stacks));
+      multiplier_table(answer, stacks),
+      answer.optimizer() == Optimizer::adam ? "In AdamW, divide" : "Divide");
   if (answer.optimizer() != Optimizer::sgd && answer.recipe.scheme.adam_epsilon != Rule{}) {
     text += "Adam's epsilon of 1e-8 becomes " + join(epsilons, " and ") + ".\n";
   }

@@ -40,7 +40,12 @@ std::string roles_text(const WeightAudit& audit) {
                     significant(role.gain, 4), significant(role.expected_gain, 4),
                     fmt::format("{:.1f}%", 100 * role.tolerance), role.agrees ? "ok" : "WRONG"});
   }
-  return audit.roles.empty() ? "" : '\n' + table_text(rows, "llrrrlrrrl");
+  if (audit.roles.empty()) return {};
+  return '\n' + table_text(rows, "llrrrlrrrl") +
+         (audit.strays == 0
+              ? ""
+              : fmt::format("  Judged alone, for standing out from the rest of a role: {} more.\n",
+                            audit.strays));
 }
 
 std::string audit_text(const WeightAudit& audit) {
@@ -113,7 +118,9 @@ Json audit_json(const WeightAudit& audit, bool strict) {
 
 AuditTarget read_target(const Arguments& arguments, const Model& found) {
   AuditTarget target{.model = read_model_over(arguments, found)};
-  target.recipe = read_recipe(arguments, target.model);
+  target.recipe = read_recipe_without_rates(arguments, target.model);
+  if (target.recipe.alpha != Recipe{}.alpha)
+    note_once("alpha is not in the weights, so the one given is not checked.");
   ModelConfig* config = given_config(arguments);
   for (const Side side : target.model.sides()) {
     target.heads[side] = given_size(arguments, "--heads", "heads", side).value_or(0);

@@ -7,6 +7,7 @@
 #include "cli/config_flag.hpp"
 #include "cli/model_flags.hpp"
 #include "cli/output.hpp"
+#include "deepnorm/growth.hpp"
 #include "formats/table.hpp"
 
 namespace deepnorm {
@@ -23,6 +24,14 @@ std::string check_text(const Model& model, const Recipe& recipe,
     text += fmt::format("\n  The {}'s {} is {:.7g}, and should be {:.7g}.\n{}",
                         name_of(finding.side), finding.constant, finding.given, finding.expected,
                         wrapped("  " + finding.message, 2));
+  }
+  for (const Side side : model.sides()) {
+    if (const auto alpha = restoring_alpha(model.stack(side), derive(model, recipe)[side])) {
+      text += fmt::format(
+          "\n  The {} has a conv branch, so the alpha that restores its bound, {:.7g}, passes "
+          "too.\n",
+          name_of(side), *alpha);
+    }
   }
   return text + '\n' +
          wrapped(
@@ -52,9 +61,10 @@ Json check_json(const Model& model, const Recipe& recipe,
 
 Exit run_check(const Arguments& arguments) {
   const Model model = read_model(arguments);
-  const Recipe recipe = read_recipe(arguments, model);
+  const Recipe recipe = read_recipe_without_rates(arguments, model);
   const std::vector<ConstantFinding> findings = check_constants(model, recipe);
   Json json = check_json(model, recipe, findings);
+  json["warnings"] = warn_about(model, recipe);
   add_config_json(arguments, json);
   print(arguments.has("--json") ? json.dump() : check_text(model, recipe, findings));
   return findings.empty() ? Exit::done : Exit::failed;

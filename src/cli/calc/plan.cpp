@@ -10,6 +10,7 @@
 #include "cli/output.hpp"
 #include "formats/numbers.hpp"
 #include "formats/table.hpp"
+#include "theory/text.hpp"
 
 namespace deepnorm {
 namespace {
@@ -56,12 +57,36 @@ std::vector<std::pair<std::string, std::string>> advice(const Plan& plan) {
        "Draw them again, each layer on its own, rather than scale them: frameworks mix their base "
        "initializations. Give every expert its role's numbers."},
       {"biases", "Set them to 0."},
-      {"norms", "Set the gains to 1 and the shifts to 0."},
+      {"norms", "Set the gains to 1, and any shifts to 0."},
       {"embeddings",
        "They take no gain. Give the first layer inputs of rms near 1: draw from N(0, 1), or from "
        "N(0, 1/width) and multiply by sqrt(width)."},
       {"head", std::string("It takes no gain. Draw it from N(0, 1/width).") +
                    (post_norm ? std::string(" Beware: ") + tied_head_risk : "")}};
+}
+
+/// The sizes that shape a listed tensor and that nobody gave, as flags.
+std::string defaults_taken(const Arguments& arguments, const Plan& plan) {
+  if (arguments.has("--config")) return {};
+  std::vector<std::string> flags;
+  for (const PlannedTensor& tensor : plan.tensors) {
+    const Sizes& sizes = plan.sizes[tensor.side];
+    const auto own = is_feed_forward(tensor.matrix.role) ? std::pair("--ffn", sizes.ffn)
+                                                         : std::pair("--heads", sizes.heads);
+    for (const auto& [flag, size] : {std::pair("--width", sizes.width), own}) {
+      const std::string words = fmt::format("{} {}", flag, size);
+      if (!arguments.has(flag) && std::count(flags.begin(), flags.end(), words) == 0)
+        flags.push_back(words);
+    }
+  }
+  return join(flags, " ");
+}
+
+/// A state-space mixer counts as attention, but has none of its tensors.
+bool lacks_attention(const Arguments& arguments, Side side) {
+  ModelConfig* config = given_config(arguments);
+  return config != nullptr && config->says("state_space").value_or(false) &&
+         !given_size(arguments, "--heads", "heads", side);
 }
 
 std::vector<std::string> warn_about_plan(const Arguments& arguments, const Plan& plan) {
@@ -71,9 +96,9 @@ std::vector<std::string> warn_about_plan(const Arguments& arguments, const Plan&
   const auto says = [&](const char* setting) {
     return config != nullptr && config->says(setting).value_or(false);
   };
-  if (config == nullptr && !arguments.has("--width")) {
+  if (const std::string defaults = defaults_taken(arguments, plan); !defaults.empty()) {
     warnings.push_back(
-        fmt::format("these numbers are for the default width, {}. Give --width.", Shape{}.width));
+        fmt::format("these numbers are for the default {}. Give your own.", defaults));
   }
   if (config != nullptr && plan.answer.recipe.scheme.placement == Placement::post) {
     // Hugging Face leaves the key out where it has its default, which for most families is true.
@@ -120,7 +145,7 @@ std::string stack_text(const Plan& plan, Side side) {
   const StackConstants& constants = plan.answer.constants[side];
   std::vector<Row> rows{{"role", "out x in", "gain", "std", "uniform_limit", "lr_group"}};
   if (plan.base) rows.front().emplace_back("factor");
-  
+
   for (const PlannedTensor& tensor : plan.tensors) {
     if (tensor.side != side) continue;
     Row& row = rows.emplace_back(
@@ -129,16 +154,24 @@ std::string stack_text(const Plan& plan, Side side) {
             significant(tensor.uniform_limit(), 7), name_of(tensor.group)});
     if (plan.base) row.push_back(significant(plan.factor(tensor), 7));
   }
-  return fmt::format(
-      "\n{}: alpha {}, width {}, {} heads of {}{}\n{}{}", name_of(side),
-      significant(constants.alpha, 7), sizes.width, sizes.heads, sizes.head_size,
-      sizes.kv_heads == sizes.heads ? "" : fmt::format(", {} for keys and values", sizes.kv_heads),
-      table_text(rows, "lrrrrlr"), fused_text(plan, side));
+  std::string text = fmt::format("\n{}: alpha {}, beta {}", name_of(side),
+                                 significant(constants.alpha, 7), significant(constants.beta(), 7));
+  if (plan.answer.scales_branch())
+    text += ", branch " + significant(constants.branch_multiplier, 7);
+  text += fmt::format(", width {}", sizes.width);
+  const std::string fused = fused_text(plan, side);
+  if (!fused.empty()) {
+    text += fmt::format(", {} heads of {}", sizes.heads, sizes.head_size);
+    if (sizes.kv_heads != sizes.heads)
+      text += fmt::format(", {} for keys and values", sizes.kv_heads);
+  }
+  return text + '\n' + (rows.size() > 1 ? table_text(rows, "lrrrrlr") : "") + fused;
 }
 
 std::string plan_text(const Plan& plan) {
   const Scheme& scheme = plan.answer.recipe.scheme;
-  std::string text = fmt::format("{}: {}\n", scheme.name, title_of(plan.answer.model));
+  std::string text = fmt::format("{}: {}\n", scheme.name, title_of(plan.answer.model)) +
+                     residual_text(plan.answer);
   for (const Side side : plan.answer.model.sides()) text += stack_text(plan, side);
   text += "\nDraw from N(0, std^2), or from U(-uniform_limit, uniform_limit).\n";
   if (plan.base) text += "Or multiply weights drawn as " + plan.base->name() + " by the factor.\n";
@@ -150,7 +183,8 @@ std::string plan_text(const Plan& plan) {
     text += fmt::format("  {:<12}", part) + wrapped(std::string(14, ' ') + sentence, 14).substr(14);
   }
   if (plan.answer.has_multipliers()) {
-    text += multipliers_text(plan.answer) + (plan.answer.named_optimizer ? "" : sgd_reminder) + '\n';
+    text +=
+        multipliers_text(plan.answer) + (plan.answer.named_optimizer ? "" : sgd_reminder) + '\n';
   }
   return text + "Then check the saved weights: deepnorm-calc audit model.safetensors\n";
 }
@@ -208,6 +242,9 @@ Exit run_plan(const Arguments& arguments) {
   if (const auto name = arguments.text("--base-init")) plan.base = BaseInit::named(*name);
   for (const Side side : model.sides()) plan.sizes[side] = read_sizes(arguments, side);
   plan.tensors = plan_initialization(model, plan.answer.constants, plan.sizes);
+  std::erase_if(plan.tensors, [&](const PlannedTensor& tensor) {
+    return !is_feed_forward(tensor.matrix.role) && lacks_attention(arguments, tensor.side);
+  });
   Json json = plan_json(plan);
   json["warnings"] = warn_about_plan(arguments, plan);
   add_config_json(arguments, json);
@@ -228,20 +265,20 @@ Command plan_command() {
   FlagGroup shape = shape_flags();
   shape.flags.push_back({"--kv-heads", "H", "Key and value heads, if they are grouped."});
   shape.flags.push_back({"--head-size", "D", "Default: the width over the heads."});
-  return {
-      .name = "plan",
-      .summary = "Give the shape, gain and standard deviation of each kind of tensor.",
-      .examples = {"deepnorm-calc plan --arch encoder -N 100 --width 512 --ffn 2048 --heads 8",
-                   "deepnorm-calc plan --arch decoder -M 24 --width 1024 --base-init normal:0.02"},
-      .groups = {model_flags(),
-                 recipe_flags(),
-                 shape,
-                 {"Output",
-                  {base_init_flag("Also give the factor that scales weights drawn this way"),
-                   {"--optimizer", "NAME",
-                    "sgd, adam or lamb: whose multipliers --base-layers gives."},
-                   json_flag()}}},
-      .run = run_plan};
+  return {.name = "plan",
+          .summary = "Give the shape, gain and standard deviation of each kind of tensor.",
+          .examples = {"deepnorm-calc plan --arch encoder -N 100 --width 512 --ffn 2048 --heads 8",
+                       "deepnorm-calc plan --arch decoder -M 24 --width 1024 --ffn 4096 --heads 16 "
+                       "--base-init normal:0.02"},
+          .groups = {model_flags(),
+                     recipe_flags(),
+                     shape,
+                     {"Output",
+                      {base_init_flag("Also give the factor that scales weights drawn this way"),
+                       {"--optimizer", "NAME",
+                        "sgd, adam or lamb: whose multipliers --base-layers gives."},
+                       json_flag()}}},
+          .run = run_plan};
 }
 
 }  // namespace deepnorm

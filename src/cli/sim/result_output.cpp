@@ -2,7 +2,6 @@
 
 #include <filesystem>
 
-
 #include "cli/output.hpp"
 #include "deepnorm/error.hpp"
 #include "formats/files.hpp"
@@ -54,7 +53,6 @@ void check_result_flags(const Arguments& arguments) {
 
 void deliver(const Arguments& arguments, const Json& json, const std::function<std::string()>& csv,
              const std::function<std::string(bool colour)>& text) {
-  
   print(arguments.has("--json") || arguments.has("--shard") ? json.dump()
         : arguments.has("--csv")                            ? csv()
                                                             : text(wants_colour()));

@@ -20,14 +20,26 @@ namespace {
 void add_compared(std::vector<Recipe>& recipes, const std::string& list) {
   if (fold_name(list) == "none") return;
   const Recipe first = recipes.front();
+  std::vector<Recipe> given = recipes;
   for (const std::string_view name : split(list, ',')) {
+    if (fold_name(name) == "none")
+      throw InputError("--compare has none among its schemes. Give none alone, or leave it out.");
     Recipe recipe{.scheme = load_scheme(std::string(name)), .exact = first.exact};
     if (recipe.scheme.placement == Placement::post && !recipe.scheme.inner_norm) {
       recipe.base = first.base;
     }
-    if (std::find(recipes.begin(), recipes.end(), recipe) == recipes.end()) {
-      recipes.push_back(recipe);
+    if (std::find(given.begin(), given.end(), recipe) != given.end()) continue;
+    given.push_back(recipe);
+    // Results are told apart by their names.
+    const auto has_its_name = [&](const Recipe& other) {
+      return other.scheme.name == recipe.scheme.name;
+    };
+    if (std::any_of(recipes.begin(), recipes.end(), has_its_name)) {
+      recipe.scheme.name += recipe.scheme == first.scheme && first.has_fixed_constants()
+                                ? " (derived)"
+                                : fmt::format(" ({})", given.size());
     }
+    recipes.push_back(recipe);
   }
 }
 
@@ -72,7 +84,8 @@ Simulation read_simulation(const Arguments& arguments, const Simulation& default
   s.optimizer = arguments.choice<Optimizer>("--optimizer").value_or(s.optimizer);
   s.trained = arguments.choice<Trained>("--train").value_or(s.trained);
   s.seed = read_seed(arguments);
-  for (const std::string& caveat : simulation_caveats(arguments, s.shape)) print_note(caveat);
+  s.caveats = simulation_caveats(arguments, s.shape);
+  for (const std::string& caveat : s.caveats) print_note(caveat);
   warn_about(s.model, s.recipes.front());
   return s;
 }
@@ -94,7 +107,8 @@ Execution read_execution(const Arguments& arguments) {
   }
   if (const auto text = arguments.text("--max-memory")) {
     execution.max_memory = parse_bytes(*text);
-    if (!execution.max_memory || *execution.max_memory < 1e6) {
+    const double bytes = execution.max_memory.value_or(0);
+    if (bytes <= 0 || (bytes < 1e6 && parse_real(*text))) {
       throw InputError(fmt::format(
           "--max-memory is {}. Give a size with its unit, such as 2G or 512M.", in_quotes(*text)));
     }

@@ -67,8 +67,9 @@ std::string vector_text(const std::string& path, const Simulation& s, const Know
       answer.tolerance);
   if (s.model.arch() == Arch::encdec) advice += " Compare the encoder's with encoder_output too.";
   if (answer.missing_alpha_error) {
-    advice += fmt::format(" Alpha left off one sublayer gave an error of at least {:.2g}.",
-                          *answer.missing_alpha_error);
+    advice += fmt::format(
+        " Alpha left off the lowest, middle or highest sublayer gave an error of at least {:.2g}.",
+        *answer.missing_alpha_error);
   }
   return fmt::format("Wrote {}: {}, {}\n{}\n{}\n{}", in_quotes(path), s.recipes.front().scheme.name,
                      title_of(s.model), shape_text(s), particulars_text(s), wrapped(advice));
@@ -81,7 +82,7 @@ Exit run_vector(const Arguments& arguments) {
   const Model model = read_model(arguments);
   const Simulation simulation{
       .model = model,
-      .recipes = {read_recipe(arguments, model)},
+      .recipes = {read_recipe_without_rates(arguments, model)},
       .shape = read_small_shape(arguments, vector_shape),
       .batch = arguments.whole("--batch", 1, max_tokens).value_or(vector_batch),
       .sequence_length = arguments.whole("--seq", 1, max_sequence_length).value_or(vector_length),
