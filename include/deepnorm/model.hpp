@@ -72,6 +72,10 @@ struct Model {
   [[nodiscard]] std::int64_t depth() const;
   /// The sublayers of both stacks together.
   [[nodiscard]] std::int64_t sublayers() const;
+  /// The branches of this kind in both stacks together.
+  [[nodiscard]] std::int64_t count(Branch branch) const;
+  /// The layers in the longer cycle of the two patterns.
+  [[nodiscard]] std::int64_t longest_cycle() const;
   [[nodiscard]] bool has_paper_patterns() const;
   /// This model with `layers` in its deeper stack. The other keeps the ratio, rounded to whole
   /// cycles of its pattern and at least one.

@@ -121,8 +121,7 @@ std::optional<Model> depth_that_fits(const Model& model, const Recipe& rule, Sid
   const auto value_at = [&](std::int64_t layers) {
     return *pair_of(model.at_depth(layers), rule, side)[constant];
   };
-  std::int64_t low = 1;
-  for (const Side each : model.sides()) low = std::max(low, std::ssize(model.stack(each).pattern));
+  std::int64_t low = model.longest_cycle();
   std::int64_t high = max_layers / 2;
   const bool rises = value_at(high) > value_at(low);
   while (high - low > 1) {

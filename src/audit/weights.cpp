@@ -75,8 +75,7 @@ std::vector<std::pair<Side, const StackLayout*>> match_stacks(const Layout& layo
     if (!model.stacks[own] && found.arch() == Arch::encdec) {
       throw InputError(
           "the weights hold an encoder and a decoder, but the model given has one stack. Use "
-          "--arch "
-          "encdec, or pick a stack with --prefix.");
+          "--arch encdec, or pick a stack with --prefix.");
     }
     const Side side = model.stacks[own] ? own : model.sides().front();
     stacks.emplace_back(side, &*layout.stacks[own]);

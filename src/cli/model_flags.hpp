@@ -11,6 +11,9 @@ FlagGroup recipe_flags();
 /// --width, --ffn, --heads, --activation and --norm.
 FlagGroup shape_flags(const Shape& defaults = {});
 
+/// The flag that sets `name` for one stack: --name for a single stack, --encoder-name for two.
+std::string flag_for(const Arguments& arguments, Arch arch, Side side, std::string_view name);
+
 /// In all of these, a flag wins over --config, and the keys used are noted on standard error.
 Arch read_arch(const Arguments& arguments);
 /// `default_depth` serves without a depth flag or --config; without it, that is an error.

@@ -11,23 +11,6 @@
 
 namespace deepnorm {
 
-void validate(const Simulation& simulation) {
-  simulation.model.validate();
-  simulation.shape.validate();
-  if (simulation.recipes.empty() || simulation.recipes.size() > max_schemes) {
-    throw InputError(fmt::format("a run takes 1 to {} schemes, not {}. Shorten --compare.",
-                                 max_schemes, simulation.recipes.size()));
-  }
-  const std::int64_t length = simulation.sequence_length;
-  if (simulation.batch < 1 || length < 1 || length > max_sequence_length ||
-      simulation.batch > max_tokens / length) {
-    throw InputError(fmt::format(
-        "--batch {} with --seq {} is out of range. A sequence has 1 to {} tokens, and a batch at "
-        "most {}.",
-        simulation.batch, length, max_sequence_length, max_tokens));
-  }
-}
-
 Budget::Budget(const Engine& engine, double bookkeeping)
     : engine_(engine),
       fixed_bytes_(engine.overhead + bookkeeping),
@@ -51,10 +34,7 @@ void Budget::require_fit(const Model& model,
                          const std::function<double(const Model&)>& least_for) const {
   const double needed = least_for(model);
   if (needed <= elements_) return;
-  std::int64_t cycle = 1;
-  for (const Side side : model.sides()) {
-    cycle = std::max(cycle, std::ssize(model.stack(side).pattern));
-  }
+  const std::int64_t cycle = model.longest_cycle();
   std::int64_t fits = cycle - 1;
   for (std::int64_t too_deep = model.depth(); too_deep - fits > 1;) {
     const std::int64_t middle = (fits + too_deep) / 2;

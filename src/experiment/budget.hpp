@@ -8,9 +8,6 @@
 
 namespace deepnorm {
 
-/// Throws an InputError for settings that neither the probe nor the training run can take.
-void validate(const Simulation& simulation);
-
 /// Shares an engine's memory among concurrent jobs. Sizes are in elements.
 class Budget {
  public:

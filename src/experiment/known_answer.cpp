@@ -9,8 +9,8 @@
 #include "backend/reference/reference.hpp"
 #include "backend/transfer.hpp"
 #include "deepnorm/error.hpp"
-#include "experiment/budget.hpp"
 #include "experiment/statistics.hpp"
+#include "experiment/validation.hpp"
 #include "model/gradient.hpp"
 #include "model/operations.hpp"
 

@@ -6,7 +6,7 @@
 #include <cmath>
 
 #include "deepnorm/error.hpp"
-#include "experiment/budget.hpp"
+#include "experiment/validation.hpp"
 
 namespace deepnorm {
 namespace {
@@ -30,9 +30,7 @@ void require_sound(const ProbeSettings& settings, bool is_verification) {
   if (settings.depths.size() > max_depths) {
     throw InputError(fmt::format("--depths has over {} depths. Give fewer.", max_depths));
   }
-  if (const auto rate = settings.learning_rate; rate && !(*rate > 0 && std::isfinite(*rate))) {
-    throw InputError(fmt::format("--lr is {}. Give a positive, finite number.", *rate));
-  }
+  if (settings.learning_rate) validate_learning_rate(*settings.learning_rate);
   for (const Recipe& recipe : settings.simulation.recipes) {
     if (!is_verification || !recipe.has_fixed_constants()) continue;
     throw InputError(

@@ -13,6 +13,7 @@
 #include "experiment/recorder.hpp"
 #include "experiment/statistics.hpp"
 #include "experiment/trainer.hpp"
+#include "experiment/validation.hpp"
 #include "experiment/workers.hpp"
 
 namespace deepnorm {
@@ -111,10 +112,7 @@ void require_trainable(const TrainingSettings& settings) {
   if (settings.steps < 1 || settings.steps > max_steps || settings.warmup < 0) {
     throw InputError(fmt::format("--steps must be 1 to {}, and --warmup 0 or more.", max_steps));
   }
-  if (!(settings.learning_rate > 0 && std::isfinite(settings.learning_rate))) {
-    throw InputError(
-        fmt::format("--lr is {}. Give a positive, finite number.", settings.learning_rate));
-  }
+  validate_learning_rate(settings.learning_rate);
 }
 
 }  // namespace

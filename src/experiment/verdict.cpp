@@ -50,8 +50,7 @@ std::string saturation_of(const FitSample& sample, std::optional<double> learnin
   if (move <= saturated_above) return {};
   return fmt::format(
       "A step moved the normalized output by {:.2g}, so it is saturated and the rate reads too "
-      "low. "
-      "Lower --lr, or leave it out.",
+      "low. Lower --lr, or leave it out.",
       move);
 }
 
@@ -82,8 +81,8 @@ std::string collapse_of(const Series& series) {
       bound(deepest) <= 2 * bound(series.points.front().model))
     return {};
   return "Beware: its bound grows with depth. Past a few hundred layers, the rate of such a stack "
-         "can "
-         "stop growing only because its lower layers' gradients vanish. Verify it at 100 layers, "
+         "can stop growing only because its lower layers' gradients vanish. Verify it at 100 "
+         "layers, "
          "and try train.";
 }
 
@@ -126,8 +125,7 @@ Judgement judge(const std::vector<Point>& points, std::optional<double> learning
   } else if (fit->interval.high >= slope_threshold) {
     judgement.note = fmt::format(
         "The slope's interval holds the threshold, {}. More --trials, or a wider span of --depths, "
-        "would "
-        "settle it.",
+        "would settle it.",
         slope_threshold);
   } else if (!saturation.empty()) {
     judgement.note = saturation;

@@ -30,8 +30,6 @@ auto settled_by(std::string_view flag, Read read) {
   }
 }
 
-const char* depth_flag(Side side) { return side == Side::encoder ? "-N" : "-M"; }
-
 std::string pattern_flag(Arch arch, Side side) {
   return arch == Arch::encdec ? fmt::format("--{}-pattern", name_of(side)) : "--pattern";
 }

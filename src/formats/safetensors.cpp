@@ -38,14 +38,6 @@ std::string read_up_to(std::ifstream& file, std::int64_t offset, std::size_t cou
   return bytes;
 }
 
-std::string shell_word(const std::string& text) {
-  std::string word = "'";
-  for (const char letter : printable(text)) {
-    word += letter == '\'' ? std::string("'\\''") : std::string(1, letter);
-  }
-  return word + "'";
-}
-
 [[noreturn]] void refuse_other_format(const std::string& path, std::string_view start) {
   const std::string source = in_quotes(path);
   if (start.empty()) throw InputError(source + " is empty. Save or download it again.");
@@ -59,7 +51,7 @@ std::string shell_word(const std::string& text) {
         "safetensors.torch as s; s.save_file({{k: v.contiguous().clone() for k, v in "
         "torch.load(sys.argv[1], 'cpu', weights_only=True).items()}}, sys.argv[1] + "
         "'.safetensors')\" {}",
-        source, shell_word(path)));
+        source, shell_word(printable(path))));
   }
   throw InputError(fmt::format(
       "{} is {}. Save the weights with safetensors.torch.save_file.", source,

@@ -124,8 +124,7 @@ Scheme read_scheme(const JsonField& document, const std::string& default_name) {
   }
   Scheme scheme{.name = default_name, .placement = document["norm"].choice<Placement>()};
   if (const auto name = document.optional("name")) {
-    constexpr std::size_t longest_name = 200;
-    if (name->text().empty() || name->text().size() > longest_name) name->refuse("1 to 200 bytes");
+    if (name->text().empty()) name->refuse("at least one character");
     scheme.name = name->text();
   }
   scheme.name = printable(scheme.name);
@@ -155,8 +154,13 @@ Scheme load_scheme(const std::string& name_or_path) {
                        std::filesystem::is_regular_file(name_or_path, ignored);
   if (find_scheme(name_or_path) != nullptr || !is_path) return scheme_named(name_or_path);
   const Json document = read_json_file(name_or_path, max_scheme_file_bytes);
-  Scheme scheme = read_scheme(JsonField(document, in_quotes(name_or_path)),
-                              std::filesystem::path(name_or_path).stem());
+  const JsonField root(document, in_quotes(name_or_path));
+  Scheme scheme = read_scheme(root, std::filesystem::path(name_or_path).stem());
+  // Only here, since escapes and suffixes can lengthen the name that a result saves.
+  constexpr std::size_t longest_name = 200;
+  if (const auto name = root.optional("name"); name && name->text().size() > longest_name) {
+    name->refuse("1 to 200 bytes");
+  }
   // An edited copy of a built-in scheme must not pass for it in the output.
   if (find_scheme(scheme.name) != nullptr && !is_built_in(scheme)) scheme.name += " (edited)";
   return scheme;

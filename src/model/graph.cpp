@@ -1,4 +1,5 @@
 #include "model/graph.hpp"
+#include "theory/roles.hpp"
 
 namespace deepnorm {
 namespace {
@@ -86,10 +87,8 @@ class GraphBuilder {
 
   ValueId linear(Branch branch, const char* name, Role role, ValueId in, ValueId out) {
     EnumMap<Part, Group, 2> group{{Group::matrices, Group::inner_bias}};
-    if (role == Role::query || role == Role::key) group.values.fill(Group::query_key);
-    if (role == Role::output || role == Role::cross_output || role == Role::down) {
-      group[Part::bias] = Group::last_bias;
-    }
+    if (is_query_or_key(role)) group.values.fill(Group::query_key);
+    if (ends_branch(role)) group[Part::bias] = Group::last_bias;
     if (branch == Branch::convolution) group.values.fill(Group::last_bias);
     const int unit = add_unit({.name = module_name(branch) + '.' + name,
                                .role = role,

@@ -59,7 +59,7 @@ Figure ladder_figure(const JsonField& document) {
   std::vector<Row> verdicts{{"scheme", "slope", "95% interval", "predicted", "verdict"}};
   std::vector<Row> rates{{"scheme", "layers", "rate", "95% interval", "bound ratio"}};
   for (const JsonField& result : document["results"].items()) {
-    const std::string& name = result["scheme"].text();
+    const std::string name = result["scheme"].text();
     PlotLine& line = plot.lines.emplace_back(PlotLine{.label = name});
     std::vector<std::pair<Model, double>> fitted;
     for (const JsonField& point : items_at(result, "points")) {
@@ -87,8 +87,7 @@ Figure ladder_figure(const JsonField& document) {
   }
   figure.notes.push_back(
       fmt::format("This covers only the first step of {}. A slope under {} counts as bounded. The "
-                  "bound ratio is the "
-                  "rate over the paper's bound.",
+                  "bound ratio is the rate over the paper's bound.",
                   step_text(simulation), slope_threshold));
   figure.plots = {plot};
   if (verdicts.size() > 1) figure.tables.push_back(verdicts);

@@ -11,18 +11,11 @@
 namespace deepnorm {
 namespace {
 
-/// One line, in the shell's single quotes.
-std::string shell_literal(const Json& json) {
-  std::string text = "'";
-  for (const char letter : json.line()) text += letter == '\'' ? "'\\''" : std::string(1, letter);
-  return text + '\'';
-}
-
 std::string model_words(const Model& model) {
   std::string words = " --arch " + name_of(model.arch());
   for (const Side side : model.sides()) {
     const Stack& stack = model.stack(side);
-    words += fmt::format(" {} {}", side == Side::encoder ? "-N" : "-M", stack.layers);
+    words += fmt::format(" {} {}", depth_flag(side), stack.layers);
     if (stack.pattern == paper_pattern(model.arch(), side)) continue;
     words += fmt::format(" --{}-pattern {}", name_of(side), pattern_text(stack.pattern));
   }
@@ -38,7 +31,7 @@ std::string recipe_words(const Simulation& simulation, std::vector<std::string>&
                              : recipe.scheme.name);
     if (!has_file) continue;
     commands.push_back(fmt::format("printf '%s\\n' {} > {}",
-                                   shell_literal(scheme_json(recipe.scheme)), names.back()));
+                                   shell_word(scheme_json(recipe.scheme).line()), names.back()));
   }
   const Recipe& first = simulation.recipes.front();
   std::string words =

@@ -28,7 +28,7 @@ Json recipe_json(const Recipe& recipe) {
 }
 
 Recipe read_saved_recipe(const JsonField& field, const Model& model) {
-  const std::string& name = field["scheme"].text();
+  const std::string name = field["scheme"].text();
   const std::optional<JsonField> definition = field.optional("definition");
   Recipe recipe{.scheme = definition ? read_scheme(*definition, name) : scheme_named(name),
                 .exact = field["exact"].boolean()};
@@ -102,7 +102,7 @@ std::string saved_command(const JsonField& document) {
   if (document["schema"].number() != json_schema) {
     document["schema"].refuse("1. A later format needs a later deepnorm");
   }
-  const std::string& command = document["command"].text();
+  std::string command = document["command"].text();
   if (command != "measure" && command != "verify" && command != "train") {
     document["command"].refuse("measure, verify or train");
   }

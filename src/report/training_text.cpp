@@ -94,8 +94,7 @@ std::string signs_of_failure(const TrainingRun& run, const Model& model) {
   }
   if (signs.empty()) {
     return " Its update, norm inputs and gradients show no instability: try more --steps or "
-           "another "
-           "--lr.";
+           "another --lr.";
   }
   return " Evidence: " + join(signs, "; ") + '.';
 }

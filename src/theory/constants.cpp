@@ -8,6 +8,7 @@
 #include "deepnorm/error.hpp"
 #include "theory/names.hpp"
 #include "theory/reach.hpp"
+#include "theory/roles.hpp"
 
 namespace deepnorm {
 namespace {
@@ -26,8 +27,6 @@ double evaluate(const Rule& rule, const Depth& depth) {
          std::pow(depth.decoder_log, rule.decoder_log_power);
 }
 
-bool takes_beta(Role role) { return role != Role::query && role != Role::key; }
-
 /// The derivation gives the encoder α = 27^(−1/16)·(N⁴M)^(1/16) and β = 1/(√2·α). The paper rounds
 /// both coefficients, and published models follow it.
 void round_as_paper(StackConstants& encoder) {
@@ -35,7 +34,7 @@ void round_as_paper(StackConstants& encoder) {
   const double beta_coefficient = std::sqrt(0.5) / alpha_coefficient;
   encoder.alpha *= 0.81 / alpha_coefficient;
   for (const Role role : every<Role>()) {
-    if (takes_beta(role)) encoder.gain[role] *= 0.87 / beta_coefficient;
+    if (!is_query_or_key(role)) encoder.gain[role] *= 0.87 / beta_coefficient;
   }
 }
 
@@ -95,7 +94,7 @@ void apply_fixed_constants(const Recipe& recipe, Constants& constants) {
     StackConstants& own = *constants.stacks[side];
     own.alpha = recipe.alpha[side].value_or(own.alpha);
     for (const Role role : every<Role>()) {
-      if (takes_beta(role)) own.gain[role] = recipe.beta[side].value_or(own.gain[role]);
+      if (!is_query_or_key(role)) own.gain[role] = recipe.beta[side].value_or(own.gain[role]);
     }
   }
 }

@@ -5,6 +5,7 @@
 
 #include "theory/names.hpp"
 #include "theory/reach.hpp"
+#include "theory/roles.hpp"
 
 namespace deepnorm {
 namespace {
@@ -20,7 +21,7 @@ std::string uncovered_reason(const Model& model, const Recipe& recipe, Optimizer
   bool plain = !scheme.inner_norm && scheme.layer_power == 0 && is_power_law(scheme.alpha) &&
                is_power_law(scheme.branch) && beta.coefficient > 0;
   for (const Role role : every<Role>()) {
-    const double power = role == Role::query || role == Role::key ? 0 : beta.power;
+    const double power = is_query_or_key(role) ? 0 : beta.power;
     plain = plain && is_power_law(scheme.gain[role]) && scheme.gain[role].power == power;
   }
   for (const Rule& rate : scheme.learning_rate[optimizer].values) {

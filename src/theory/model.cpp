@@ -86,6 +86,18 @@ std::int64_t Model::sublayers() const {
   return total;
 }
 
+std::int64_t Model::count(Branch branch) const {
+  std::int64_t total = 0;
+  for (const Side side : sides()) total += stack(side).count(branch);
+  return total;
+}
+
+std::int64_t Model::longest_cycle() const {
+  std::int64_t longest = 1;
+  for (const Side side : sides()) longest = std::max(longest, std::ssize(stack(side).pattern));
+  return longest;
+}
+
 bool Model::has_paper_patterns() const {
   const std::vector<Side> present = sides();
   return std::all_of(present.begin(), present.end(), [this](Side side) {

@@ -51,6 +51,8 @@ std::vector<Enum> every() {
   return all;
 }
 
+inline const char* depth_flag(Side side) { return side == Side::encoder ? "-N" : "-M"; }
+
 /// "SGD", "Adam", "LAMB".
 std::string title_of(Optimizer optimizer);
 /// "encoder-decoder, 100 + 100 layers".

@@ -15,6 +15,9 @@ std::string fold_name(std::string_view name);
 std::string printable(std::string_view text);
 /// A user's value for a message: printable, in quotes, and cut short if it is long.
 std::string in_quotes(std::string_view text);
+/// One word for a shell, in single quotes.
+std::string shell_word(std::string_view text);
+
 /// "1 layer", "2 layers".
 std::string counted(long long count, std::string_view noun);
 

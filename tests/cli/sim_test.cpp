@@ -274,5 +274,34 @@ TEST_CASE("a page's own command gives the same page, and so does report") {
                   "no saved result");
 }
 
+TEST_CASE("no output overwrites a file that the run reads") {
+  const Scratch scratch;
+  const std::string scheme_text = R"({"norm": "post"})";
+  const std::string config_text = R"({"model_type": "gpt2", "n_layer": 1, "n_embd": 8})";
+  const std::string scheme = scratch.write("mine.json", scheme_text);
+  const std::string config = scratch.write("config.json", config_text);
+  for (const std::string& flags : {fmt::format("--scheme {0} --html {0}", scheme),
+                                   fmt::format("--compare preln,{0} --svg {0}", scheme),
+                                   fmt::format("--config {0} --html {0}", config),
+                                   fmt::format("--config {} --html {}", scratch.path(), config)}) {
+    check_bad_input(sim("measure --arch decoder -M 1 " + flags), "overwritten");
+  }
+  CHECK(scratch.read("mine.json") == scheme_text);
+  CHECK(scratch.read("config.json") == config_text);
+}
+
+TEST_CASE("a result opens again when its scheme's name has grown past a file's limit") {
+  const Scratch scratch;
+  const auto named = [&](std::size_t length) {
+    return scratch.write("mine.json",
+                         fmt::format(R"({{"norm": "post", "name": "\t{:x<{}}"}})", "", length - 1));
+  };
+  const std::string measure = "measure --arch decoder -M 1 --json" + small_shape + "--scheme ";
+  const std::string saved = scratch.write("saved.json", sim(measure + named(200)).out);
+  CHECK(sim("report " + saved + " -o " + scratch.path("page.html")).code == 0);
+  CHECK_CONTAINS(scratch.read("page.html"), "\\x09" + std::string(199, 'x'));
+  check_bad_input(sim(measure + named(201)), "200 bytes");
+}
+
 }  // namespace
 }  // namespace deepnorm::test

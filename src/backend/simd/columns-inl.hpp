@@ -102,8 +102,7 @@ inline void normalize_derivative(Tile out, Tile v, Tile normalized, Tile inverse
 }
 
 /// Writes the softmax of one vector of columns, with their maximum in `top`, and returns the sum of
-/// exp(score − top). If `causal`, a row beyond the column's
-/// own index gets 0.
+/// exp(score − top). If `causal`, a row beyond the column's own index gets 0.
 template <class Access>
 HWY_INLINE Vector softmax_vector(Tile out, Tile scores, Access at, bool causal, Vector& top) {
   const Vector last_row = causal ? hn::Iota(floats, static_cast<float>(at.column))

@@ -15,12 +15,6 @@ namespace {
 /// Enough to give a float32.
 constexpr int constant_digits = 7;
 
-bool has_branch(const Model& model, Branch branch) {
-  const std::vector<Side> sides = model.sides();
-  return std::any_of(sides.begin(), sides.end(),
-                     [&](Side side) { return model.stack(side).count(branch) > 0; });
-}
-
 std::string constants_table(const Answer& answer) {
   std::vector<Row> rows{{"stack", "sublayers", "alpha", "beta", "bound"}};
   for (const Side side : answer.model.sides()) {
@@ -54,7 +48,7 @@ std::string gain_word(const Answer& answer, Role role) {
 }
 
 std::string gains_text(const Answer& answer) {
-  const bool has_cross = has_branch(answer.model, Branch::cross_attention);
+  const bool has_cross = answer.model.count(Branch::cross_attention) > 0;
   const auto same = [&](Role a, Role b) { return gain_word(answer, a) == gain_word(answer, b); };
   const bool cross_follows =
       same(Role::value, Role::cross_value) && same(Role::output, Role::cross_output);

@@ -2,6 +2,7 @@
 
 #include <filesystem>
 
+#include "cli/config_flag.hpp"
 #include "cli/output.hpp"
 #include "deepnorm/error.hpp"
 #include "formats/files.hpp"
@@ -39,9 +40,10 @@ FlagGroup result_flags() {
 void check_result_flags(const Arguments& arguments) {
   arguments.forbid_together("--json", "--csv");
   std::vector<std::string> taken = arguments.files();
-  for (const char* flag : {"--config", "--scheme"}) {
-    if (const auto input = arguments.text(flag)) taken.push_back(*input);
-  }
+  if (const ModelConfig* config = given_config(arguments)) taken.push_back(config->path());
+  if (const auto scheme = arguments.text("--scheme")) taken.push_back(*scheme);
+  const std::string compared = arguments.text("--compare").value_or("");
+  for (const std::string_view scheme : split(compared, ',')) taken.emplace_back(scheme);
   for (const char* flag : {"--output", "--html", "--svg"}) {
     const std::optional<std::string> path = arguments.text(flag);
     if (!path) continue;

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "deepnorm/scheme.hpp"
+
+namespace deepnorm {
+
+inline bool is_query_or_key(Role role) { return role == Role::query || role == Role::key; }
+inline bool is_value(Role role) { return role == Role::value || role == Role::cross_value; }
+inline bool is_attention_input(Role role) { return is_query_or_key(role) || is_value(role); }
+inline bool is_feed_forward(Role role) { return role == Role::up || role == Role::down; }
+/// The matrix that writes to the residual stream.
+inline bool ends_branch(Role role) { return !is_attention_input(role) && role != Role::up; }
+
+}  // namespace deepnorm
