@@ -6,8 +6,10 @@ if(DEEPNORM_CONSTANTS_ONLY)
 endif()
 
 find_package(nlohmann_json 3.10 REQUIRED)
+# It is part of glibc, but a conda environment can put GNU libiconv's header first.
+find_package(Iconv REQUIRED)
 deepnorm_library(formats FOLDERS formats PUBLIC deepnorm::constants
-                 PRIVATE fmt::fmt $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
+                 PRIVATE fmt::fmt Iconv::Iconv $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 # The families are compiled in, so the installed commands need no data folder.
 set(families_file ${PROJECT_SOURCE_DIR}/data/model_families.json)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${families_file})
