@@ -18,8 +18,6 @@ std::string shown_name(std::string_view flag) {
   return std::string(flag);
 }
 
-}  // namespace
-
 std::int64_t whole_number(std::string_view flag, std::string_view text, std::int64_t least,
                           std::int64_t most) {
   const std::optional<std::uint64_t> value = parse_unsigned(text);
@@ -29,6 +27,8 @@ std::int64_t whole_number(std::string_view flag, std::string_view text, std::int
   }
   return static_cast<std::int64_t>(*value);
 }
+
+}  // namespace
 
 Arguments::Arguments(std::map<std::string, std::string> values, std::vector<std::string> files)
     : values_(std::move(values)), files_(std::move(files)) {}

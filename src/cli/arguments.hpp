@@ -11,10 +11,6 @@
 
 namespace deepnorm {
 
-/// `text` as a whole number within the limits. Throws an InputError that names `flag`.
-std::int64_t whole_number(std::string_view flag, std::string_view text, std::int64_t least,
-                          std::int64_t most);
-
 /// A command line's values by long flag name, read by type. An accessor is empty if the flag was
 /// not given, and throws an InputError with the remedy if its value is bad.
 class Arguments {

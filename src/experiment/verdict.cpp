@@ -82,8 +82,7 @@ std::string collapse_of(const Series& series) {
     return {};
   return "Beware: its bound grows with depth. Past a few hundred layers, the rate of such a stack "
          "can stop growing only because its lower layers' gradients vanish. Verify it at 100 "
-         "layers, "
-         "and try train.";
+         "layers, and try train.";
 }
 
 }  // namespace

@@ -51,8 +51,7 @@ int write_bytes(const std::string& path, const char* mode, std::string_view cont
   return written ? 0 : errno;
 }
 
-}  // namespace
-
+/// `source` begins each error message.
 std::string decode_text(std::string bytes, const std::string& source) {
   std::string text = to_utf8(std::move(bytes));
   if (text.find_first_not_of(" \t\r\n") == std::string::npos) {
@@ -64,6 +63,8 @@ std::string decode_text(std::string bytes, const std::string& source) {
   if (text.find('\0') != std::string::npos) throw InputError(source + " is binary, not text.");
   return text;
 }
+
+}  // namespace
 
 std::string read_text_file(const std::string& path, std::size_t max_bytes) {
   const File file(std::fopen(path.c_str(), "rb"));

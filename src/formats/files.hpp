@@ -12,8 +12,6 @@ namespace deepnorm {
 /// or as Latin-1. Throws InputError if it cannot be read, is empty, has over `max_bytes`, is
 /// binary, or is a Git LFS pointer.
 std::string read_text_file(const std::string& path, std::size_t max_bytes);
-/// read_text_file's decoding alone. `source` begins each error message.
-std::string decode_text(std::string bytes, const std::string& source);
 Json read_json_file(const std::string& path, std::size_t max_bytes);
 
 /// Throws InputError if `path` could not be written, so that a long run is not started in vain.

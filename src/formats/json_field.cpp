@@ -124,4 +124,8 @@ void JsonField::refuse(std::string_view wanted) const {
   throw InputError(fmt::format("{} is {}, but must be {}.", place(), shown, wanted));
 }
 
+void require_known_schema(const JsonField& schema) {
+  if (schema.number() != json_schema) schema.refuse("1. A later format needs a later deepnorm");
+}
+
 }  // namespace deepnorm

@@ -60,4 +60,7 @@ class JsonField {
   std::string path_;
 };
 
+/// Refuses a stored file's "schema" unless this release reads it.
+void require_known_schema(const JsonField& schema);
+
 }  // namespace deepnorm

@@ -113,9 +113,7 @@ Json scheme_json(const Scheme& scheme) {
 }
 
 Scheme read_scheme(const JsonField& document, const std::string& default_name) {
-  if (const auto schema = document.optional("schema"); schema && schema->number() != json_schema) {
-    schema->refuse("1. A later format needs a later deepnorm");
-  }
+  if (const auto schema = document.optional("schema")) require_known_schema(*schema);
   document.allow_only({"schema", "$schema", "name", "description", "norm", "alpha", "beta",
                        "branch", "gain", "layer_power", "inner_norm", "paper_rounding", "lr",
                        "adam_epsilon"});

@@ -152,12 +152,6 @@ class GraphBuilder {
            (constants_.inner_norm && branch != Branch::cross_attention);
   }
 
-  static std::pair<Role, Role> matrix_roles(Branch branch) {
-    if (branch == Branch::attention) return {Role::value, Role::output};
-    if (branch == Branch::cross_attention) return {Role::cross_value, Role::cross_output};
-    return {Role::up, Role::down};
-  }
-
   [[nodiscard]] std::optional<std::pair<Role, Role>> theorem_roles(Branch branch) const {
     const bool is_gated =
         branch == Branch::feed_forward && dimensions_.shape.activation == Activation::swiglu;

@@ -99,9 +99,7 @@ std::string saved_command(const JsonField& document) {
                      " is no saved result. Save one with deepnorm-sim measure, verify or train, "
                      "and --json.");
   }
-  if (document["schema"].number() != json_schema) {
-    document["schema"].refuse("1. A later format needs a later deepnorm");
-  }
+  require_known_schema(document["schema"]);
   std::string command = document["command"].text();
   if (command != "measure" && command != "verify" && command != "train") {
     document["command"].refuse("measure, verify or train");

@@ -107,14 +107,12 @@ std::optional<double> sgd_bound(const Stack& stack, const StackConstants& consta
   }
   double branches = 0;
   double squares = 0;
-  const auto add = [&](Branch branch, Role first, Role last) {
+  for (const Branch branch : {Branch::attention, Branch::cross_attention, Branch::feed_forward}) {
+    const auto [first, last] = matrix_roles(branch);
     const auto count = static_cast<double>(stack.count(branch));
     branches += count;
     squares += count * (std::pow(constants.gain[first], 2) + std::pow(constants.gain[last], 2));
-  };
-  add(Branch::attention, Role::value, Role::output);
-  add(Branch::cross_attention, Role::cross_value, Role::cross_output);
-  add(Branch::feed_forward, Role::up, Role::down);
+  }
   return static_cast<double>(constants.sublayers) * constants.coupling * (squares / branches) *
          std::pow(constants.branch_multiplier / constants.alpha, 2);
 }
@@ -127,7 +125,7 @@ double reach_of(const StackConstants& constants, Group group, Optimizer optimize
 }
 
 void hold_reach_at_base(const Model& model, Recipe recipe, Constants& constants) {
-  if (recipe.scheme.placement != Placement::post || recipe.scheme.inner_norm) {
+  if (!takes_base_depth(recipe.scheme)) {
     throw InputError(fmt::format(
         "--base-layers needs a post-norm scheme without inner norms, and {} is not one. Leave the "
         "flag out, or use --scheme deepnorm.",

@@ -22,6 +22,11 @@ inline Reach reach(Group group, Optimizer optimizer) {
   return {.beta = step_is_beta ? 2 : n, .alpha = -1};
 }
 
+/// Whether a base depth can scale the scheme's learning rates, which needs the reach above.
+inline bool takes_base_depth(const Scheme& scheme) {
+  return scheme.placement == Placement::post && !scheme.inner_norm;
+}
+
 /// The weights of a branch whose inner norm cancels one β.
 inline Reach reach_past_inner_norm(Optimizer optimizer) {
   if (optimizer == Optimizer::lamb) return {.beta = 1, .alpha = -1};

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <utility>
+
+#include "deepnorm/model.hpp"
 #include "deepnorm/scheme.hpp"
 
 namespace deepnorm {
@@ -10,5 +13,12 @@ inline bool is_attention_input(Role role) { return is_query_or_key(role) || is_v
 inline bool is_feed_forward(Role role) { return role == Role::up || role == Role::down; }
 /// The matrix that writes to the residual stream.
 inline bool ends_branch(Role role) { return !is_attention_input(role) && role != Role::up; }
+
+/// The theorems' v and w: the two matrices that a branch's output passes through.
+inline std::pair<Role, Role> matrix_roles(Branch branch) {
+  if (branch == Branch::attention) return {Role::value, Role::output};
+  if (branch == Branch::cross_attention) return {Role::cross_value, Role::cross_output};
+  return {Role::up, Role::down};
+}
 
 }  // namespace deepnorm

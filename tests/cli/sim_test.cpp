@@ -199,8 +199,7 @@ TEST_CASE("a run really stays within --max-memory", "[slow]") {
   // Its tape would take 130 MB. ulimit -d counts all private memory, threads' stacks too.
   const Outcome outcome = shell(
       "ulimit -s 512 -d 58000; deepnorm-sim measure --arch encdec --layers 18 --width 512 --ffn "
-      "2048 "
-      "--heads 8 --trials 1 --optimizer adam --threads 2 --max-memory 60M");
+      "2048 --heads 8 --trials 1 --optimizer adam --threads 2 --max-memory 60M");
   INFO(outcome.err);
   CHECK(outcome.code == 0);
 }

@@ -37,8 +37,7 @@ std::string check_text(const Model& model, const Recipe& recipe,
          wrapped(
              "This checks only the numbers given. It cannot see alpha put on the branch or left "
              "off some sublayers (test with deepnorm-sim vector), nor query and key scaled or a "
-             "fused "
-             "value slice left unscaled (test with deepnorm-calc audit).");
+             "fused value slice left unscaled (test with deepnorm-calc audit).");
 }
 
 Json check_json(const Model& model, const Recipe& recipe,

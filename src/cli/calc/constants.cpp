@@ -11,18 +11,12 @@ namespace deepnorm {
 namespace {
 
 Exit run_constants(const Arguments& arguments) {
-  const Model model = read_model(arguments);
-  const Recipe recipe = read_recipe(arguments, model);
-  const Answer answer{.model = model,
-                      .recipe = recipe,
-                      .constants = derive(model, recipe),
-                      .named_optimizer = arguments.choice<Optimizer>("--optimizer"),
-                      .mup = arguments.has("--mup")};
+  const Answer answer = read_answer(arguments);
   const std::vector<std::string> steps =
       arguments.has("--explain") ? explanation(answer) : std::vector<std::string>{};
   if (arguments.has("--json")) {
     Json json = answer_json(answer);
-    json["warnings"] = warn_about(model, recipe);
+    json["warnings"] = warn_about(answer.model, answer.recipe);
     if (!steps.empty()) json["explanation"] = steps;
     add_config_json(arguments, json);
     print(json.dump());
@@ -32,11 +26,21 @@ Exit run_constants(const Arguments& arguments) {
   int number = 0;
   for (const std::string& step : steps) text += wrapped(fmt::format("  {}. {}", ++number, step), 5);
   print(text);
-  warn_about(model, recipe);
+  warn_about(answer.model, answer.recipe);
   return Exit::done;
 }
 
 }  // namespace
+
+Answer read_answer(const Arguments& arguments) {
+  const Model model = read_model(arguments);
+  const Recipe recipe = read_recipe(arguments, model);
+  return {.model = model,
+          .recipe = recipe,
+          .constants = derive(model, recipe),
+          .named_optimizer = arguments.choice<Optimizer>("--optimizer"),
+          .mup = arguments.has("--mup")};
+}
 
 Command constants_command() {
   return {.name = "",

@@ -68,12 +68,8 @@ std::vector<std::string> warn_about_plan(const Arguments& arguments, const Plan&
 }
 
 Exit run_plan(const Arguments& arguments) {
-  const Model model = read_model(arguments);
-  const Recipe recipe = read_recipe(arguments, model);
-  Plan plan{.answer = {.model = model,
-                       .recipe = recipe,
-                       .constants = derive(model, recipe),
-                       .named_optimizer = arguments.choice<Optimizer>("--optimizer")}};
+  Plan plan{.answer = read_answer(arguments)};
+  const Model& model = plan.answer.model;
   if (const auto name = arguments.text("--base-init")) plan.base = BaseInit::named(*name);
   for (const Side side : model.sides()) plan.sizes[side] = read_sizes(arguments, side);
   plan.tensors = plan_initialization(model, plan.answer.constants, plan.sizes);

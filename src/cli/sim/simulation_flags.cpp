@@ -11,6 +11,7 @@
 #include "deepnorm/error.hpp"
 #include "formats/numbers.hpp"
 #include "formats/scheme_json.hpp"
+#include "theory/reach.hpp"
 #include "theory/text.hpp"
 
 namespace deepnorm {
@@ -25,9 +26,7 @@ void add_compared(std::vector<Recipe>& recipes, const std::string& list) {
     if (fold_name(name) == "none")
       throw InputError("--compare has none among its schemes. Give none alone, or leave it out.");
     Recipe recipe{.scheme = load_scheme(std::string(name)), .exact = first.exact};
-    if (recipe.scheme.placement == Placement::post && !recipe.scheme.inner_norm) {
-      recipe.base = first.base;
-    }
+    if (takes_base_depth(recipe.scheme)) recipe.base = first.base;
     if (std::find(given.begin(), given.end(), recipe) != given.end()) continue;
     given.push_back(recipe);
     // Results are told apart by their names.
