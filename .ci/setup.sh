@@ -4,6 +4,7 @@
 
 build_dir=${DEEPNORM_BUILD_DIR:-${root:?}/build}
 conda_prefix=$build_dir/conda
+python_env=$build_dir/python-env
 apt_libraries=(g++ cmake ninja-build libeigen3-dev libcli11-dev nlohmann-json3-dev libhwy-dev
   libfmt-dev libyaml-cpp-dev libtomlplusplus-dev catch2)
 conda_libraries=(cxx-compiler cmake ninja eigen cli11 nlohmann_json libhwy fmt yaml-cpp
@@ -31,20 +32,21 @@ apt_install() {
     apt-get install -y -qq --no-install-recommends "${missing[@]}" </dev/null >&2
 }
 
-conda_install() {
+# conda_into PREFIX PACKAGE...
+conda_into() {
   local tool verb=create
   [[ ${DEEPNORM_PACKAGES-} != apt ]] || return 1
-  if [[ -d $conda_prefix/conda-meta ]]; then verb=install; fi
+  if [[ -d $1/conda-meta ]]; then verb=install; fi
   for tool in micromamba mamba conda; do
     command -v "$tool" >/dev/null || continue
-    say "installing $* from conda-forge, inside the build folder"
-    "$tool" "$verb" -y -q -p "$conda_prefix" --override-channels -c conda-forge "$@" </dev/null >&2 ||
-      return 1
-    PATH=$conda_prefix/bin:$PATH
-    return 0
+    say "installing ${*:2} from conda-forge, inside the build folder"
+    "$tool" "$verb" -y -q -p "$1" --override-channels -c conda-forge "${@:2}" </dev/null >&2
+    return
   done
   return 1
 }
+
+conda_install() { conda_into "$conda_prefix" "$@" && PATH=$conda_prefix/bin:$PATH; }
 
 # install_packages "DEBIAN PACKAGES" "CONDA-FORGE PACKAGES"
 install_packages() {
@@ -98,12 +100,26 @@ build() {
   } 9>"$build_dir/.lock"
 }
 
-# Runs ruff, which it installs in a virtual environment inside the build folder. Needs python3-venv.
-run_ruff() {
-  local venv=$build_dir/venv
-  [[ -x $venv/bin/pip ]] || /usr/bin/python3 -m venv "$venv"
-  "$venv/bin/pip" install -q --disable-pip-version-check ruff==0.16.9 >&2
-  "$venv/bin/ruff" "$@"
+# Makes $python_env, with what the Python package's tests and linters need. PyPI's torch for Linux
+# brings gigabytes of CUDA, so it comes from conda-forge, or else from the system if it is there.
+need_python() {
+  [[ ! -f $python_env/ready ]] || return 0
+  rm -rf "$python_env"
+  if ! conda_into "$python_env" python=3.12 pip pytorch-cpu transformers=5.17; then
+    say "there is no conda, so deepnorm.torch is tested only if python3 has torch and transformers"
+    rm -rf "$python_env"
+    apt_install python3-venv python3-dev || true
+    python3 -m venv --system-site-packages "$python_env"
+  fi
+  "$python_env/bin/python" -m pip install -q --disable-pip-version-check nanobind pytest \
+    ruff==0.16.9 mypy==1.20.0 >&2
+  touch "$python_env/ready"
+}
+
+# Adds the Python package to the build in a folder.
+add_python() {
+  grep -qs '^DEEPNORM_PYTHON:BOOL=ON' "$1/CMakeCache.txt" ||
+    cmake "$1" -DDEEPNORM_PYTHON=ON "-DPython_EXECUTABLE=$python_env/bin/python" >/dev/null
 }
 
 # Installs the tools that some tests call.

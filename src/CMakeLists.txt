@@ -30,7 +30,7 @@ if(NOT DEEPNORM_SANITIZE)
                               SKIP_UNITY_BUILD_INCLUSION ON)
 endif()
 
-deepnorm_library(audit FOLDERS audit PUBLIC deepnorm::formats PRIVATE fmt::fmt)
+deepnorm_library(audit FOLDERS audit audit/traced PUBLIC deepnorm::formats PRIVATE fmt::fmt)
 
 if(deepnorm_has_cuda)
   deepnorm_library(cuda SOURCES backend/cuda/cuda.cu backend/cuda/cublas.cpp
@@ -79,6 +79,9 @@ deepnorm_library(simulator FOLDERS report/simulator SOURCES commands/simulator.c
 add_library(deepnorm INTERFACE)
 add_library(deepnorm::deepnorm ALIAS deepnorm)
 target_link_libraries(deepnorm INTERFACE deepnorm::simulator)
+if(DEEPNORM_PYTHON)
+  add_subdirectory(python)
+endif()
 if(NOT DEEPNORM_COMMANDS)
   return()
 endif()

@@ -66,6 +66,12 @@ foreach(script layers schemas docs)
                                   $<TARGET_FILE_DIR:deepnorm-sim>)
   set_tests_properties(${script} PROPERTIES LABELS scripts)
 endforeach()
+if(DEEPNORM_PYTHON AND NOT DEEPNORM_SANITIZE)
+  add_test(NAME python COMMAND ${Python_EXECUTABLE} -B -m pytest -q
+           WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  set_tests_properties(python PROPERTIES LABELS scripts ENVIRONMENT_MODIFICATION
+      "PYTHONPATH=set:${PROJECT_BINARY_DIR}/python;PATH=path_list_prepend:${PROJECT_BINARY_DIR}/bin")
+endif()
 add_test(NAME cuda-on-a-gpu
          COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/cuda/on_a_gpu $<TARGET_FILE:deepnorm-sim>)
 set_tests_properties(cuda-on-a-gpu PROPERTIES SKIP_RETURN_CODE 77 LABELS scripts)

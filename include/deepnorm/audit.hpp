@@ -49,6 +49,8 @@ struct AuditOptions {
   bool strict = false;
   /// These come before the built-in names. Of several that match, the longest glob decides.
   std::vector<NameRule> names{};
+  /// Is called before each matrix, with the share that is read. It may throw, to stop the audit.
+  std::function<void(double share_done)> on_progress{};
 };
 
 /// The matrices of one role and shape in one stack, taken together.

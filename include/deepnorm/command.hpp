@@ -23,6 +23,8 @@ struct Request {
   /// for `-`. A switch is "true" or "false".
   std::map<std::string, std::string> settings{};
   std::vector<std::string> files{};
+  /// JSON in place of the file, for `judge`.
+  std::string document{};
 };
 
 struct Listener {

@@ -73,7 +73,7 @@ class Judge {
     }
     const double xavier = BaseInit{}.deviation(sample.matrix());
     if (base.deviation(sample.matrix()) != xavier) return Cause::wrong_gain;
-    for (const double fused : sample.slices.front()->fused_deviations()) {
+    for (const double fused : sample.slices.front()->fused_deviations) {
       if (is_near(sample, base, fused / xavier)) return Cause::fused_shape;
     }
     return Cause::wrong_gain;
@@ -236,7 +236,7 @@ WeightFinding describe(const Fault& fault, Side side, const Judge& judge,
     for (const Slice* slice : sample->slices) add_slice(finding, *slice);
     count += sample->count;
     ratio += sample->count * judge.ratio(*sample, fault.base);
-    in_fused = in_fused || sample->slices.front()->source->name.fusion != Fusion::none;
+    in_fused = in_fused || sample->slices.front()->is_fused;
   }
   ratio /= count;
   const double expected = judge.expected(*fault.samples.front());

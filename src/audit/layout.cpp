@@ -150,8 +150,10 @@ void look_for_hidden_branch(StackLayout& stack, Layout& layout) {
     // A branch ends in a matrix of about width² values or more. Adapters are far thinner, and so
     // are routers, except in a toy model.
     const auto width = static_cast<double>(stack.width);
-    const double least =
-        one.name.kind == TensorKind::router ? 2 * width * width : width * width / 2;
+    // Gemma 4's and X-MOD's thin branches have an addition of their own all the same.
+    const double least = mentions(one.tensor->name, {"per_layer_projection", "adapter_modules"}) ? 0
+                         : one.name.kind == TensorKind::router ? 2 * width * width
+                                                               : width * width / 2;
     if (!is_unplaced_matrix(one) ||
         (static_cast<double>(one.tensor->elements) < least && !one.name.is_from_rule)) {
       continue;

@@ -13,10 +13,6 @@
 namespace deepnorm {
 namespace {
 
-/// Tokens have an rms of 1, and a bias adds the same vector to all of them. At a quarter of that,
-/// 16 sublayers add as much as the tokens hold.
-constexpr double large_bias = 0.25;
-
 /// Ten times the greatest scale that any framework draws an embedding or a head with.
 constexpr double huge_table = 10;
 

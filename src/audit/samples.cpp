@@ -65,7 +65,7 @@ std::vector<Sample> pool_slices(const std::vector<const Slice*>& slices,
     const MatrixSpec& matrix = slice->matrix;
     const double own = gain_in(constants, matrix.role, slice->layer);
     const double to_top = own == 0 ? 1 : gain_in(constants, matrix.role) / own;
-    groups[{slice->source->name.cross, matrix.role, matrix.rows, matrix.columns}].push_back(
+    groups[{slice->cross, matrix.role, matrix.rows, matrix.columns}].push_back(
         {.slices = {slice},
          .count = static_cast<double>(slice->moments.count - 1),
          .deviation = slice->moments.deviation() * to_top,

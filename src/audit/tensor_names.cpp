@@ -201,7 +201,10 @@ TensorName parse_tensor_name(const std::string& dotted, std::size_t dimensions) 
   }
   if (parsed.kind != TensorKind::other) return parsed;
   if (parsed.layer) {
-    find_role(modules, parsed);
+    // DBRX joins all experts along one axis, so that no expert's shape can be read.
+    if (!mentions(parsed.module, {".experts.mlp."})) find_role(modules, parsed);
+    if (parsed.module.ends_with(".self.in_proj") && parsed.fusion == Fusion::stacked)
+      parsed.fusion = Fusion::by_head;  // DeBERTa's.
   } else {
     parsed.kind = outer_kind(modules);
   }

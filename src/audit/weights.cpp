@@ -1,13 +1,11 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cmath>
-#include <set>
 
+#include "audit/judging.hpp"
 #include "audit/mistakes.hpp"
 #include "audit/name_rules.hpp"
 #include "audit/other_tensors.hpp"
-#include "audit/samples.hpp"
 #include "deepnorm/audit.hpp"
 #include "deepnorm/error.hpp"
 #include "formats/safetensors.hpp"
@@ -17,40 +15,6 @@
 
 namespace deepnorm {
 namespace {
-
-/// Reports what is wrong at any gain, and returns the slices that have a gain to judge.
-std::vector<const Slice*> screen(const std::vector<Slice>& slices, Side side,
-                                 const StackConstants& constants, WeightAudit& audit) {
-  const std::string redraw = "Draw all the stack's matrices again as deepnorm-calc plan says.";
-  WeightFinding not_finite{"not_finite", side, "Matrices hold NaN or infinity.", redraw};
-  WeightFinding constant{"constant", side, "Matrices are all zeros, or all one value.", redraw};
-  WeightFinding off_centre{"off_centre", side, "Matrices have a mean far from 0.", redraw};
-  WeightFinding copies{
-      "copies", side,
-      "Layers are copies of one another, as nn.TransformerEncoder and copy.deepcopy make them.",
-      "Draw each layer's weights after the stack is built. Scaling them keeps the copies."};
-  std::vector<const Slice*> usable;
-  // Two independent draws do not have both sums equal to the last bit.
-  std::map<std::pair<double, double>, std::int64_t> first_layer_with;
-  for (const Slice& slice : slices) {
-    const Moments& moments = slice.moments;
-    const bool wants_zero = gain_in(constants, slice.matrix.role, slice.layer) == 0;
-    if (!std::isfinite(moments.squares)) {
-      add_slice(not_finite, slice);
-    } else if (moments.deviation() == 0) {
-      if (!wants_zero && moments.count > 1) add_slice(constant, slice);
-    } else {
-      if (is_off_centre(moments)) add_slice(off_centre, slice);
-      const auto first = first_layer_with.try_emplace({moments.sum, moments.squares}, slice.layer);
-      if (first.first->second != slice.layer && moments.count >= 16) add_slice(copies, slice);
-      usable.push_back(&slice);
-    }
-  }
-  for (const WeightFinding& finding : {not_finite, constant, off_centre, copies}) {
-    if (!finding.tensors.empty()) audit.findings.push_back(finding);
-  }
-  return usable;
-}
 
 /// The target's side for each stack of the file. A lone stack may be either.
 std::vector<std::pair<Side, const StackLayout*>> match_stacks(const Layout& layout, bool is_excerpt,
@@ -152,52 +116,16 @@ bool has_stated_beta(const StackLayout& stack, Side side, const AuditTarget& tar
   return target.recipe.beta[side] || (has_depth && has_pattern);
 }
 
-struct MeasuredStack {
-  Side side;
-  const StackLayout* layout;
-  std::vector<Slice> slices;
-};
-
-WeightAudit judged(WeightAudit audit, const std::vector<MeasuredStack>& stacks,
-                   const AuditOptions& options) {
-  const Constants constants = derive(audit.target->model, audit.target->recipe);
-  std::size_t slices = 0;
-  for (const MeasuredStack& stack : stacks) slices += stack.slices.size();
-  // Each slice is compared on its own, and at most once more in a pool.
-  const Tolerance tolerance(2 * slices);
-  for (const MeasuredStack& stack : stacks) {
-    const StackConstants& own = constants[stack.side];
-    if (has_gains_by_layer(own)) {
-      audit.notes.push_back(fmt::format(
-          "The {}'s gains differ by layer. Each matrix is held to its own, and every std and gain "
-          "here is rescaled to the top layer's.",
-          name_of(stack.side)));
-    }
-    const std::vector<Sample> samples =
-        pool_slices(screen(stack.slices, stack.side, own, audit), own, tolerance);
-    diagnose_gains(samples, stack.side, tolerance, options, audit);
-    const auto strays = std::count_if(samples.begin(), samples.end(),
-                                      [](const Sample& sample) { return sample.is_stray; });
-    audit.strays += strays;
-    // Norm gains tell better, and overrule this where there are any.
-    audit.looks_trained = audit.looks_trained || 2 * strays > std::ssize(stack.slices);
-  }
-  for (WeightFinding& finding : audit.findings) {
-    std::set<std::string> seen;
-    std::erase_if(finding.tensors,
-                  [&](const std::string& name) { return !seen.insert(name).second; });
-  }
-  return audit;
-}
-
 /// Where names cannot tell parallel branches from sequential ones, takes the reading that fits.
-WeightAudit judged_either_way(const WeightAudit& audit, const std::vector<MeasuredStack>& stacks,
+WeightAudit judged_either_way(const WeightAudit& audit, const Layout& all,
+                              const PerSide<std::vector<Slice>>& stacks,
                               const AuditOptions& options) {
   WeightAudit best = judged(audit, stacks, options);
-  if (stacks.size() > 1 || !audit.depth_is_sure) return best;
-  const StackLayout& layout = *stacks.front().layout;
+  if (audit.found.sides().size() > 1 || !audit.depth_is_sure) return best;
+  const StackLayout& layout = *all.stacks[audit.found.sides().front()];
+  const Side side = stacks[Side::encoder].empty() ? Side::decoder : Side::encoder;
   const bool has_norms_of_one_sublayer =
-      layout.norms > 1 && layout.norms == norms_per_sublayer(*audit.target, stacks.front().side) &&
+      layout.norms > 1 && layout.norms == norms_per_sublayer(*audit.target, side) &&
       layout.stack.pattern == paper_pattern(Arch::decoder, Side::decoder);
   if (!layout.may_be_parallel && !has_norms_of_one_sublayer) return best;
   Model parallel = audit.found;
@@ -216,58 +144,34 @@ WeightAudit judged_either_way(const WeightAudit& audit, const std::vector<Measur
   best.notes.push_back(fmt::format(
       "The names do not show whether attention and feed-forward run in parallel, and beta depends "
       "on it. {} fits best: confirm it with --config or --pattern.",
-      pattern_text(best.target->model.stack(stacks.front().side).pattern)));
+      pattern_text(best.target->model.stack(side).pattern)));
   return best;
 }
 
-AuditVerdict verdict_of(WeightAudit& audit) {
-  const auto fails = [&](const WeightFinding& finding) {
-    if (finding.cause == "not_finite") return true;
-    // Without the depth, the base is a guess too, and with it what counts as unscaled.
-    return !audit.looks_trained && (audit.depth_is_sure || finding.cause != "not_scaled");
-  };
-  if (audit.looks_trained) {
-    audit.doubts.emplace_back(
-        "The weights look trained, and training changes their scale. Save them before the first "
-        "step.");
-  }
-  const auto too_wide = [](const AuditedRole& role) {
-    return role.tolerance > widest_useful_margin;
-  };
-  if ((audit.target && audit.roles.empty() && audit.findings.empty()) ||
-      std::any_of(audit.roles.begin(), audit.roles.end(), too_wide)) {
-    audit.doubts.emplace_back(
-        "The matrices have too few values to tell one gain from another. Use a greater width.");
-  }
-  if (std::any_of(audit.findings.begin(), audit.findings.end(), fails)) return AuditVerdict::fail;
-  return audit.doubts.empty() ? AuditVerdict::pass : AuditVerdict::inconclusive;
-}
-
-void judge_matrices(const Layout& layout, const AuditOptions& options, WeightAudit& audit) {
+void judge_matrices(const Layout& layout, const AuditOptions& options, WeightAudit& audit,
+                    const std::function<void(const StoredTensor&)>& before_reading) {
   audit.target = options.target ? options.target(audit.found) : AuditTarget{audit.found};
   bool is_whole = audit.doubts.empty();
   bool is_stated = true;
-  std::vector<MeasuredStack> stacks;
+  PerSide<std::vector<Slice>> stacks;
+  std::vector<std::string> names;
   for (const auto& [side, stack] : match_stacks(layout, !options.prefix.empty(), audit)) {
     const std::size_t doubts = audit.doubts.size();
     look_for_lost_branch(*stack, side, audit);
     is_whole = is_whole && audit.doubts.size() == doubts;
     look_for_output_norms(layout, *stack, side, options.strict, audit);
     is_stated = is_stated && has_stated_beta(*stack, side, *audit.target);
-    stacks.push_back({side, stack, measure_slices(*stack, side, audit)});
+    stacks[side] = measure_slices(*stack, side, audit, before_reading);
+    for (const PlacedMatrix& matrix : stack->matrices) names.push_back(matrix.tensor->name);
     audit.checked += std::ssize(stack->matrices);
   }
   audit.depth_is_sure = is_whole || is_stated;
-  audit = judged_either_way(audit, stacks, options);
+  audit = judged_either_way(audit, layout, stacks, options);
   if (audit.depth_is_sure) return;
   audit.doubts.emplace_back(
       "Beta depends on the number of sublayers, so the gains are measured but not judged. To judge "
       "them as they are, give --config, or the depth and --pattern.");
-  for (const MeasuredStack& stack : stacks) {
-    for (const PlacedMatrix& matrix : stack.layout->matrices) {
-      audit.unchecked.push_back(matrix.tensor->name);
-    }
-  }
+  audit.unchecked.insert(audit.unchecked.end(), names.begin(), names.end());
 }
 
 }  // namespace
@@ -295,7 +199,15 @@ WeightAudit audit_weights(const std::vector<std::string>& paths, const AuditOpti
                     counted(checkpoint.missing_shards, "more shard")));
   }
   audit.depth_is_sure = !audit.found.sides().empty();
-  if (audit.depth_is_sure) judge_matrices(layout, options, audit);
+  double total = 1;
+  for (const StoredTensor& tensor : checkpoint.tensors)
+    total += static_cast<double>(tensor.elements);
+  double done = 0;
+  const auto before_reading = [&](const StoredTensor& tensor) {
+    if (options.on_progress) options.on_progress(done / total);
+    done += static_cast<double>(tensor.elements);
+  };
+  if (audit.depth_is_sure) judge_matrices(layout, options, audit, before_reading);
   judge_other_tensors(layout, options.strict, audit);
   audit.verdict = verdict_of(audit);
   return audit;

@@ -1,11 +1,11 @@
 #pragma once
 
-#include <chrono>
 #include <cstdio>
 #include <optional>
 #include <string_view>
 
 #include "deepnorm/report.hpp"
+#include "support/progress_meter.hpp"
 
 namespace deepnorm {
 
@@ -18,8 +18,8 @@ bool is_terminal(std::FILE* stream);
 /// Whether standard output is a terminal, and NO_COLOR is not set.
 bool wants_colour();
 
-/// Shows a long run's progress on standard error: a bar on a terminal, and otherwise a line now and
-/// then. From the first show(), Ctrl-C and SIGTERM stop the run instead of the program.
+/// Shows a long run's progress on standard error.
+/// From the first show(), Ctrl-C and SIGTERM stop the run instead of the program.
 class ProgressDisplay {
  public:
   ProgressDisplay() = default;
@@ -33,10 +33,7 @@ class ProgressDisplay {
   void clear();
 
  private:
-  std::optional<std::chrono::steady_clock::time_point> start_;
-  /// Seconds after the start.
-  double next_report_ = 0;
-  bool bar_drawn_ = false;
+  std::optional<ProgressMeter> meter_;
 };
 
 }  // namespace deepnorm

@@ -112,6 +112,13 @@ struct MergeJob : Outputs {
   }
 };
 
+struct JudgeJob : Outputs {
+  Report run(Arguments& arguments) const {
+    return deliver(arguments,
+                   outside_report(read_outside_rates(arguments.document(), true), "judge", "file"));
+  }
+};
+
 struct TrainJob {
   TrainingSettings settings{Model{}};
   Execution execution{};
@@ -241,6 +248,12 @@ std::vector<Command> simulator_commands() {
                             {"deepnorm-sim merge shard-*.json",
                              "deepnorm-sim merge shard-*.json --json --html report.html"},
                             "Every shard of one run, from measure or verify with --shard."}),
+      with_job(JudgeJob{},
+               {"judge",
+                "Give verify's verdict to rates that you measured in any framework.",
+                {"deepnorm-sim judge rates.json --svg ladder.svg"},
+                R"(One JSON file: {"points": [{"layers": 6, "trials": [0.091, 0.088], )"
+                R"("token_similarity": 0.1}, ...]}. A trial is rms(output change) / lr.)"}),
       with_job(TrainJob{},
                {"train",
                 "Train the stacks to reverse a sequence, and say whether they learn or stall.",
@@ -251,11 +264,12 @@ std::vector<Command> simulator_commands() {
                {"vector",
                 "Write weights, inputs and the right output, to test your own forward pass.",
                 {"deepnorm-sim vector --arch encoder -N 100 -o vector.safetensors"}}),
-      with_job(ReportJob{}, {"report",
-                             "Draw saved JSON results as one self-contained page.",
-                             {"deepnorm-sim report verify.json train.json -o report.html",
-                              "deepnorm-sim report verify.json --svg ladder.svg"},
-                             "Results saved with --json from measure, verify, merge or train."}),
+      with_job(ReportJob{},
+               {"report",
+                "Draw saved JSON results as one self-contained page.",
+                {"deepnorm-sim report verify.json train.json -o report.html",
+                 "deepnorm-sim report verify.json --svg ladder.svg"},
+                "Results saved with --json from measure, verify, merge, judge or train."}),
       with_job(BackendsJob{},
                {"backends",
                 "List the back ends: which were built, which can run here, and why not.",

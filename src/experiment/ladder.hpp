@@ -5,6 +5,9 @@
 
 namespace deepnorm {
 
+/// Of K·b/α, which is 1 in CompleteP and KEEL, and more in the other built-in schemes.
+inline constexpr double muted_below = 0.01;
+
 /// The result of these settings before any trial has run. Throws InputError if they are bad.
 ProbeResult plan_probe(ProbeSettings settings, bool is_verification);
 

@@ -19,8 +19,6 @@ constexpr double vanishing_slope = -0.25;
 /// normalized, so no step moves it by much more than 1, and it stops being linear well before.
 constexpr double drowned_below = 1e-5;
 constexpr double saturated_above = 0.3;
-/// Of K·b/α, which is 1 in CompleteP and KEEL, and more in the other built-in schemes.
-constexpr double muted_below = 0.01;
 
 /// The trials that enter the fit.
 struct FitSample {

@@ -159,6 +159,9 @@ Pattern ModelConfig::pattern(Arch arch, Side side) {
 
 std::optional<std::int64_t> ModelConfig::size(std::string_view setting, Side side,
                                               std::string_view flag) {
+  if (const std::string doubt = setting == "heads" ? word("attention_doubt", side, flag) : "";
+      !doubt.empty())
+    assume(doubt);
   return settled_by(flag, [&]() -> std::optional<std::int64_t> {
     const std::optional<JsonField> field = rules_.find(setting, side);
     if (!field) return std::nullopt;
@@ -209,7 +212,9 @@ std::int64_t ModelConfig::ffn(Side side, std::int64_t width) {
       assume(fmt::format("--ffn is an expert's, and any dense layer has {}.", *dense));
     return *expert;
   }
-  if (const std::optional<std::int64_t> given = size("ffn", side, "--ffn")) return *given;
+  if (const std::optional<std::int64_t> given = size("ffn", side, "--ffn"))
+    return says("ffn_counts_gate", side).value_or(false) ? std::max<std::int64_t>(1, *given / 2)
+                                                         : *given;
   return settled_by("--ffn", [&] { return ffn_from_width(side, width); });
 }
 

@@ -30,17 +30,6 @@ constexpr std::array<std::pair<const char*, bool NormSites::*>, 4> site_keys{{
     {"sum", &NormSites::sum},
 }};
 
-/// "post", "pre", or a list of sites.
-NormSites read_sites(const JsonField& field) {
-  if (!field.is_array()) return Scheme{.name = {}, .placement = field.choice<Placement>()}.sites();
-  Spellings names;
-  for (const auto& site : site_keys) names.emplace_back(site.first);
-  NormSites sites;
-  for (const JsonField& item : field.items())
-    sites.*site_keys.at(find_spelling(names, item.text(), item.place())).second = true;
-  return sites;
-}
-
 /// A bare number is a constant.
 Rule read_rule(const JsonField& field) {
   Rule rule;
@@ -67,7 +56,7 @@ Rule rule_or(const JsonField& parent, std::string_view key, const Rule& fallback
 
 RunRule read_run(const JsonField& field) {
   field.allow_only({"sublayers", "share_of_layers", "norm", "alpha"});
-  RunRule run{.norm_sites = read_sites(field["norm"])};
+  RunRule run{.norm_sites = read_norm_sites(field["norm"])};
   if (const auto count = field.optional("sublayers")) run.sublayers = count->whole(0, max_layers);
   if (const auto share = field.optional("share_of_layers")) run.share_of_layers = share->number();
   if (field.has("alpha")) run.alpha = read_rule(field["alpha"]);
@@ -115,6 +104,16 @@ Json rules_json(const EnumMap<Enum, Rule, Size>& rules) {
 }
 
 }  // namespace
+
+NormSites read_norm_sites(const JsonField& field) {
+  if (!field.is_array()) return Scheme{.name = {}, .placement = field.choice<Placement>()}.sites();
+  Spellings names;
+  for (const auto& site : site_keys) names.emplace_back(site.first);
+  NormSites sites;
+  for (const JsonField& item : field.items())
+    sites.*site_keys.at(find_spelling(names, item.text(), item.place())).second = true;
+  return sites;
+}
 
 std::vector<std::string> site_names(const NormSites& sites) {
   std::vector<std::string> names;
@@ -174,7 +173,7 @@ Scheme read_scheme(const JsonField& document, const std::string& default_name) {
   if (!document.optional("norm")) {
     throw InputError(document.place() + R"( lacks the key "norm". Add "norm": "post" or "pre".)");
   }
-  const NormSites sites = read_sites(document["norm"]);
+  const NormSites sites = read_norm_sites(document["norm"]);
   Scheme scheme{.name = default_name, .placement = sites.sum ? Placement::post : Placement::pre};
   if (scheme.sites() != sites) scheme.norm_sites = sites;
   if (const auto runs = document.optional("lower_runs")) {

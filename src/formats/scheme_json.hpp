@@ -10,6 +10,8 @@ namespace deepnorm {
 
 inline constexpr std::size_t max_scheme_file_bytes = 1'000'000;
 
+/// "post", "pre", or a list of sites.
+NormSites read_norm_sites(const JsonField& field);
 /// From the input to the sum, as a scheme file lists them.
 std::vector<std::string> site_names(const NormSites& sites);
 /// A stack's sublayers from the input up: their sites and multipliers.

@@ -12,6 +12,8 @@
 namespace deepnorm {
 namespace {
 
+constexpr std::size_t max_document_bytes = 10'000'000;
+
 /// The keys that were used, and then what they left open. Empty if there is neither.
 std::string what_was_read(const ModelConfig& config) {
   const ConfigKeys& keys = config.rules().keys();
@@ -35,7 +37,10 @@ std::string shown_name(std::string_view flag) {
 }
 
 Arguments::Arguments(const Command& command, const Request& request, Listener listener)
-    : files_(request.files), paths_(request.files), listener_(std::move(listener)) {
+    : files_(request.files),
+      document_(request.document),
+      paths_(request.files),
+      listener_(std::move(listener)) {
   for (const auto& [given, value] : request.settings) {
     std::string name = given.substr(std::min(given.find_first_not_of('-'), given.size()));
     std::replace(name.begin(), name.end(), '_', '-');
@@ -48,11 +53,20 @@ Arguments::Arguments(const Command& command, const Request& request, Listener li
     if (!values_.emplace(flag->name, value).second)
       throw InputError(flag->name + " is given more than once. Keep one.");
   }
-  if (files_.empty() == command.files.empty()) return;
+  if ((files_.empty() && document_.empty()) == command.files.empty()) return;
   throw InputError(fmt::format(
       "{}. For example: {}",
-      files_.empty() ? "no file is given" : in_quotes(files_[0]) + " is not expected here",
+      command.files.empty()
+          ? (files_.empty() ? "a document" : in_quotes(files_[0])) + " is not expected here"
+          : "no file is given",
       command.examples.front()));
+}
+
+JsonField Arguments::document() const {
+  if (files_.empty()) return parse_json(document_, "the input");
+  if (files_.size() > 1)
+    throw InputError(in_quotes(files_[1]) + " is not expected. Give one file.");
+  return read_json_file(files_.front(), max_document_bytes);
 }
 
 std::optional<std::string> Arguments::text(const std::string& flag) const {

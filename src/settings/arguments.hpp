@@ -14,6 +14,8 @@ class Arguments {
   Arguments(const Command& command, const Request& request, Listener listener);
 
   [[nodiscard]] const std::vector<std::string>& files() const { return files_; }
+  /// The JSON of the request's document, or else of its one file.
+  [[nodiscard]] JsonField document() const;
   [[nodiscard]] bool has(const std::string& flag) const { return values_.contains(flag); }
   [[nodiscard]] std::optional<std::string> text(const std::string& flag) const;
   /// Throws if both flags are given.
@@ -35,12 +37,15 @@ class Arguments {
   /// Sends the listener what has been said since the last call, and returns all so far. The first
   /// call begins with what was read from the config.
   const std::vector<Message>& send_messages();
+  /// May be empty.
+  [[nodiscard]] const Progress& progress() const { return listener_.progress; }
   /// For a long run that starts now.
   Progress begin_run();
 
  private:
   std::map<std::string, std::string> values_;
   std::vector<std::string> files_;
+  std::string document_;
   std::vector<std::string> paths_;
   Listener listener_;
   std::optional<ModelConfig> config_;

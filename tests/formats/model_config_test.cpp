@@ -36,6 +36,8 @@ std::string reading(const std::string& text, const std::string& name = "config.j
 const std::vector<std::pair<std::string, std::string>> config_cases{
     {R"({"model_type": "distilbert", "n_layers": 3, "dim": 48, "hidden_dim": 100, "n_heads": 6})",
      "encoder | 3 attn,ffn 48 6 100 post"},
+    {R"({"model_type": "moshi", "num_hidden_layers": 2, "hidden_size": 64, "ffn_dim": 96})",
+     "decoder | 2 attn,ffn 64 0 48 gated"},
     {R"({"model_type": "gptj", "n_layer": 5, "n_embd": 64, "n_head": 4, "n_inner": null})",
      "decoder | 5 attn+ffn 64 4 256"},
     {R"({"model_type": "gpt_neox", "num_hidden_layers": 5, "hidden_size": 8})",
@@ -135,6 +137,7 @@ TEST_CASE("the rules for the families hold no misspelled setting") {
            "pattern_doubt norm gated layer_kinds irregular shared_depth rotary rotary_share "
            "other_logits rotary_skips_layers rotary_pairs_neighbours bare_norms "
            "windowed state_space fused_by_head biases qk_norm latent_attention ffn_doubt "
+           "ffn_counts_gate attention_doubt "
            "gated_ffn_factor gated_ffn_rounds_up_to gated_ffn_rounds_down_to",
            ' ')) {
     known.emplace_back(name);

@@ -6,7 +6,7 @@ import unittest
 from workspace import ROOT
 
 ORDER = ["support", "theory", "formats", "audit", "backend", "model", "experiment", "runtime",
-         "settings", "report", "commands", "cli"]
+         "settings", "report", "commands", "cli", "python"]
 # Public headers declare types for several layers. Each stands at the lowest layer that needs it.
 PUBLIC = {
     "support": "enum_map error version",
@@ -36,7 +36,7 @@ def layer_of(header):
 class Layers(unittest.TestCase):
     def test_sources(self):
         self.assertEqual(sorted(ORDER), sorted(p.name for p in (ROOT / "src").iterdir() if p.is_dir()))
-        for path in (ROOT / "src").glob("*/**/*.*"):
+        for path in (ROOT / "src").glob("*/**/*.[ch]*"):
             name = path.relative_to(ROOT / "src").as_posix()
             for header in includes(path):
                 with self.subTest(file=name, includes=header):

@@ -31,6 +31,8 @@ COMMANDS = {
     ],
     "train": [f"deepnorm-sim train --arch encdec --layers 2 {SMALL} --steps 3 --base-layers 1",
               f"deepnorm-sim train {CONFIG} --steps 3 --lr 1e30 --compare preln"],
+    "judge": ['''echo '{"points": [{"layers": 1, "trials": [1, 2], "token_similarity": 0.1},
+                 {"layers": 9, "trials": [1, null]}]}' | deepnorm-sim judge /dev/stdin'''],
     "backends": ["deepnorm-sim backends"],
     "selftest": ["deepnorm-sim selftest --layers 1 --trials 1"],
     "vector": [f"deepnorm-sim vector {CONFIG} -o v.safetensors"],

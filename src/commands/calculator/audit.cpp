@@ -62,7 +62,20 @@ struct AuditJob {
   Report run(Arguments& arguments) {
     if (arguments.has("--names")) options.names = read_name_rules(names_file);
     options.target = [&](const Model& found) { return read_target(arguments, found); };
-    const WeightAudit audit = audit_weights(arguments.files(), options);
+    struct Stopped : std::exception {};
+    options.on_progress = [&](double share) {
+      if (arguments.progress() && !arguments.progress()(share)) throw Stopped{};
+    };
+    WeightAudit audit;
+    try {
+      audit = audit_weights(arguments.files(), options);
+    } catch (const Stopped&) {
+      return {.status = Status::interrupted};
+    }
+    audit.notes.emplace_back(
+        "Alpha is not in the weights. Test your forward pass with deepnorm-sim vector, or in "
+        "Python "
+        "with deepnorm.torch.audit.");
     Draft draft = audit_report(audit, options.strict);
     draft.json["warnings"] = audit.target
                                  ? warn_about(arguments, audit.target->model, audit.target->recipe)

@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "audit/traced/observation.hpp"
 #include "deepnorm/audit.hpp"
 #include "deepnorm/check.hpp"
 #include "formats/depths.hpp"
@@ -62,7 +63,9 @@ struct Check {
 Draft answer_report(const Answer& answer, bool explains);
 Draft check_report(const Check& check);
 Draft plan_report(const Plan& plan);
-Draft audit_report(WeightAudit audit, bool strict);
+Draft audit_report(const WeightAudit& audit, bool strict);
+/// `document` is the one that was read as `seen`.
+Draft inspection_report(const Observation& seen, const JsonField& document);
 
 // The parts that those share.
 

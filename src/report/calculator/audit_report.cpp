@@ -15,7 +15,7 @@ std::string names_text(const std::vector<std::string>& names, std::size_t most) 
     text += "     " + in_quotes(names[i]) + '\n';
   }
   if (names.size() <= most) return text;
-  return text + fmt::format("     and {} more, which --json lists\n", names.size() - most);
+  return text + fmt::format("     and {} more, which the JSON lists\n", names.size() - most);
 }
 
 std::string roles_text(const WeightAudit& audit) {
@@ -71,9 +71,7 @@ std::string audit_text(const WeightAudit& audit) {
 
 }  // namespace
 
-Draft audit_report(WeightAudit audit, bool strict) {
-  audit.notes.emplace_back(
-      "Alpha is not in the weights. Test your forward pass with deepnorm-sim vector.");
+Draft audit_report(const WeightAudit& audit, bool strict) {
   Json json{{"schema", json_schema}, {"arch", {}}, {"scheme", {}}, {"N", {}}, {"M", {}}};
   if (audit.target) json = calculator_json(audit.target->model, audit.target->recipe);
   const Json findings = json_list(audit.findings, [&](const WeightFinding& finding) {

@@ -27,6 +27,7 @@ std::string cell_text(double value) { return std::isnan(value) ? "-" : significa
 
 Figure figure_of(const JsonField& document) {
   const std::string command = saved_command(document);
+  if (document.optional("source")) return outside_figure(document);
   if (document.optional("shard")) {
     throw InputError(document.place() +
                      " is one shard of a run. Join them first: deepnorm-sim merge FILE... --json");

@@ -28,6 +28,7 @@ struct Figure {
 /// Values may be null or missing.
 Figure figure_of(const JsonField& document);
 Figure ladder_figure(const JsonField& document, const ProbeSettings& settings);
+Figure outside_figure(const JsonField& document);
 Figure training_figure(const JsonField& document, const TrainingSettings& settings);
 
 /// One HTML page that needs no network and runs no script.

@@ -1,8 +1,8 @@
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <cmath>
 
-#include "experiment/statistics.hpp"
 #include "formats/depths.hpp"
 #include "report/simulator/figure.hpp"
 #include "report/simulator/reports.hpp"
@@ -21,48 +21,52 @@ std::string interval_cell(const Interval& interval) {
   return cell_text(interval.low) + " to " + cell_text(interval.high);
 }
 
-/// The fit is in sublayers, and the axis in layers. All points have equally many trials, so the
-/// line passes through their centre.
-std::vector<PlotPoint> fitted_line(const std::vector<std::pair<Model, double>>& points,
-                                   double slope) {
-  std::vector<double> offsets;
-  offsets.reserve(points.size());
+struct Rung {
+  Model model;
+  double rate = 0;
+  double trials = 1;
+};
+
+/// The fit is in sublayers, and the axis in layers. The line passes through the trials' centre.
+std::vector<PlotPoint> fitted_line(const std::vector<Rung>& rungs, double slope) {
   const auto log_size = [](const Model& m) { return std::log(static_cast<double>(m.sublayers())); };
-  for (const auto& [model, rate] : points)
-    offsets.push_back(std::log(rate) - slope * log_size(model));
+  double offsets = 0;
+  double trials = 0;
+  for (const Rung& rung : rungs) {
+    offsets += rung.trials * (std::log(rung.rate) - slope * log_size(rung.model));
+    trials += rung.trials;
+  }
   std::vector<PlotPoint> line;
-  line.reserve(points.size());
-  const double intercept = mean(offsets);
-  for (const auto& [model, rate] : points) {
-    line.push_back({.x = static_cast<double>(model.depth()),
-                    .y = std::exp(intercept + slope * log_size(model))});
+  line.reserve(rungs.size());
+  for (const Rung& rung : rungs) {
+    line.push_back({.x = static_cast<double>(rung.model.depth()),
+                    .y = std::exp(offsets / trials + slope * log_size(rung.model))});
   }
   return line;
 }
 
-}  // namespace
-
-Figure ladder_figure(const JsonField& document, const ProbeSettings& settings) {
-  const Simulation& simulation = settings.simulation;
-  const std::string title = title_of(simulation.model);
-  Plot plot{
-      .title = "How far one step moves the output",
-      .subtitle = fmt::format("{}, width {}; {}{}", title.substr(0, title.find(',')),
-                              simulation.shape.width, step_text(simulation),
-                              settings.trials > 1 ? "; 95% intervals" : ""),
-      .x_label = simulation.model.arch() == Arch::encdec ? "layers in the deeper stack" : "layers",
-      .y_label = "rate: rms(output change) / learning rate",
-      .x_is_log = true};
+/// Without a simulation, the rates are from elsewhere.
+Figure rates_figure(const JsonField& document, const Simulation* simulation,
+                    const std::string& title, const std::string& subtitle) {
+  const bool has_two_stacks = simulation != nullptr && simulation->model.arch() == Arch::encdec;
+  Plot plot{.title = "How far one step moves the output",
+            .subtitle = subtitle,
+            .x_label = has_two_stacks ? "layers in the deeper stack" : "layers",
+            .y_label = "rate: rms(output change) / learning rate",
+            .x_is_log = true};
   Figure figure{.title = document["command"].text() + ": " + title};
   std::vector<Row> verdicts{{"scheme", "slope", "95% interval", "predicted", "verdict"}};
   std::vector<Row> rates{
       {"scheme", "layers", "rate", "95% interval", "bound ratio", "token similarity"}};
   for (const JsonField& result : document["results"].items()) {
-    const std::string name = scheme_label(simulation, plot.lines.size(), result["scheme"].text());
+    std::string name = result["scheme"].text();
+    if (simulation != nullptr) name = scheme_label(*simulation, plot.lines.size(), name);
     PlotLine& line = plot.lines.emplace_back(PlotLine{.label = name});
-    std::vector<std::pair<Model, double>> fitted;
+    std::vector<Rung> fitted;
     for (const JsonField& point : items_at(result, "points")) {
-      const Model model = read_depths(point, simulation.model);
+      const Model model = simulation != nullptr
+                              ? read_depths(point, simulation->model)
+                              : Model::decoder_only(point["layers"].whole(1, max_layers));
       const double rate = number_at(point, "rate");
       const Interval interval = interval_at(point, "rate_ci");
       line.points.push_back(
@@ -71,8 +75,12 @@ Figure ladder_figure(const JsonField& document, const ProbeSettings& settings) {
                        cell_text(number_at(point, "bound_ratio")),
                        cell_text(number_at(point, "token_similarity"))});
       const auto in_fit = point.optional("in_fit");
-      if (rate > 0 && (!in_fit || in_fit->boolean())) fitted.emplace_back(model, rate);
+      const auto trials =
+          static_cast<double>(std::max<std::size_t>(1, items_at(point, "trials").size()));
+      if (rate > 0 && (!in_fit || in_fit->boolean())) fitted.push_back({model, rate, trials});
     }
+    if (const auto note = result.optional("note"))
+      figure.notes.push_back(name + ": " + note->text());
     const std::optional<JsonField> verdict = result.optional("verdict");
     if (!verdict) continue;
     const double slope = number_at(result, "slope");
@@ -82,16 +90,37 @@ Figure ladder_figure(const JsonField& document, const ProbeSettings& settings) {
                     verdict->text());
     verdicts.push_back({name, cell_text(slope), interval_cell(interval_at(result, "slope_ci")),
                         cell_text(number_at(result, "predicted_slope")), verdict->text()});
-    if (const auto note = result.optional("note"))
-      figure.notes.push_back(name + ": " + note->text());
   }
+  figure.plots = {plot};
+  if (verdicts.size() > 1) figure.tables.push_back(verdicts);
+  figure.tables.push_back(rates);
+  return figure;
+}
+
+}  // namespace
+
+Figure ladder_figure(const JsonField& document, const ProbeSettings& settings) {
+  const Simulation& simulation = settings.simulation;
+  const std::string title = title_of(simulation.model);
+  Figure figure = rates_figure(
+      document, &simulation, title,
+      fmt::format("{}, width {}; {}{}", title.substr(0, title.find(',')), simulation.shape.width,
+                  step_text(simulation), settings.trials > 1 ? "; 95% intervals" : ""));
   figure.notes.push_back(fmt::format(
       "This covers only the first step of {}. A slope under {} counts as bounded, unless the token "
       "similarity is over {}. The bound ratio is the rate over the paper's bound.",
       step_text(simulation), slope_threshold, collapse_threshold));
-  figure.plots = {plot};
-  if (verdicts.size() > 1) figure.tables.push_back(verdicts);
-  figure.tables.push_back(rates);
+  return figure;
+}
+
+Figure outside_figure(const JsonField& document) {
+  Figure figure =
+      rates_figure(document, nullptr, "rates of your own model", document["about"].text());
+  figure.notes.push_back(
+      fmt::format("A slope under {} counts as bounded, unless the token similarity is over {}.",
+                  slope_threshold, collapse_threshold));
+  figure.settings = {{"source", document["source"].text()},
+                     {"version", document["version"].text()}};
   return figure;
 }
 

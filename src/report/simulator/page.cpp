@@ -49,6 +49,7 @@ std::string section_html(const Figure& figure) {
   for (const Row& row : figure.settings) {
     html += fmt::format("<div><dt>{}</dt> <dd>{}</dd></div>\n", escaped(row[0]), escaped(row[1]));
   }
+  if (figure.commands.empty()) return html + "</dl>\n</section>\n";
   html += "</dl>\n<h2>To reproduce</h2>\n<pre>";
   for (const std::string& command : figure.commands) html += escaped(command) + '\n';
   return html + "</pre>\n</section>\n";

@@ -1,5 +1,6 @@
 #include "deepnorm/error.hpp"
 #include "deepnorm/growth.hpp"
+#include "deepnorm/version.hpp"
 #include "report/simulator/reports.hpp"
 #include "settings/settings.hpp"
 #include "support/table.hpp"
@@ -44,6 +45,21 @@ Json point_json(const Point& point, bool is_shard) {
   return json;
 }
 
+void add_judgement(const std::optional<Judgement>& given, std::optional<double> predicted,
+                   Json& json) {
+  const Judgement judgement = given.value_or(Judgement{});
+  json["slope"] = judgement.slope;
+  json["slope_ci"] = interval_json(judgement.slope_interval);
+  json["verdict"] = given ? Json(name_of(judgement.verdict)) : Json();
+  json["predicted_slope"] = predicted;
+  json["note"] = judgement.note.empty() ? Json() : Json(judgement.note);
+}
+
+Status status_of(const std::optional<Judgement>& judgement) {
+  const EnumMap<Verdict, Status, 3> statuses{{Status::done, Status::failed, Status::inconclusive}};
+  return judgement ? statuses[judgement->verdict] : Status::done;
+}
+
 Json series_json(const ProbeResult& result, const Series& series) {
   Json points = Json::array();
   for (const Point& point : series.points) {
@@ -52,13 +68,8 @@ Json series_json(const ProbeResult& result, const Series& series) {
     }
   }
   Json json = {{"scheme", series.recipe.scheme.name}, {"points", points}};
-  if (!result.is_verification) return json;
-  const Judgement judgement = series.judgement.value_or(Judgement{});
-  json["slope"] = judgement.slope;
-  json["slope_ci"] = interval_json(judgement.slope_interval);
-  json["verdict"] = series.judgement ? Json(name_of(judgement.verdict)) : Json();
-  json["predicted_slope"] = predicted_slope(result, series);
-  json["note"] = judgement.note.empty() ? Json() : Json(judgement.note);
+  if (result.is_verification)
+    add_judgement(series.judgement, predicted_slope(result, series), json);
   return json;
 }
 
@@ -68,6 +79,8 @@ std::string probe_csv(const std::string& json) {
                          "bound_ratio", "slope", "slope_low", "slope_high", "verdict", "partial",
                          "token_similarity"}};
   auto result = nlohmann::json::parse(json);
+  const bool is_outside = result.contains("source");
+  if (is_outside) rows.front().emplace_back("layers");
   for (auto& s : result["results"]) {
     for (auto& p : s["points"]) {
       Row& row = rows.emplace_back();
@@ -77,6 +90,7 @@ std::string probe_csv(const std::string& json) {
                 s["slope_ci"][1], s["verdict"], result["partial"], p["token_similarity"]})) {
         row.push_back(cell.is_string() ? csv_label(cell) : cell.is_null() ? "" : cell.dump());
       }
+      if (is_outside) row.push_back(p["layers"].dump());
     }
   }
   return csv_text(rows);
@@ -106,14 +120,43 @@ Json probe_json(const ProbeResult& result) {
 Report report(const ProbeResult& result) {
   if (result.series.empty())
     throw InputError("the result is empty. Give one from measure or verify.");
-  const EnumMap<Verdict, Status, 3> statuses{{Status::done, Status::failed, Status::inconclusive}};
-  const std::optional<Judgement>& judgement = result.series.front().judgement;
-  const Status status = result.partial ? Status::interrupted
-                        : judgement    ? statuses[judgement->verdict]
-                                       : Status::done;
+  const Status status =
+      result.partial ? Status::interrupted : status_of(result.series.front().judgement);
   Report made = Draft{result.shard ? "" : probe_text(result), probe_json(result), status}.finish();
   if (result.shard) made.text = made.coloured_text = made.json;
   made.csv = [json = made.json] { return probe_csv(json); };
+  return made;
+}
+
+Report outside_report(const OutsideRates& rates, const std::string& command,
+                      const std::string& source) {
+  const Series& series = rates.series;
+  Json result{{"scheme", series.recipe.scheme.name}};
+  for (std::size_t i = 0; i < series.points.size(); ++i) {
+    const OutsideRates::Details& details = rates.details[i];
+    Json point = point_json(series.points[i], false);
+    point.update({{"N", details.layers[Side::encoder]},
+                  {"M", details.layers[Side::decoder]},
+                  {"sublayers", details.sublayers},
+                  {"layers", series.points[i].model.depth()}});
+    if (details.encoder_token_similarity)
+      point["encoder_token_similarity"] = details.encoder_token_similarity;
+    result["points"].push_back(point);
+  }
+  if (series.judgement) {
+    add_judgement(series.judgement, std::nullopt, result);
+  } else {
+    result["note"] = rates.doubt.empty() ? Json() : Json(rates.doubt);
+  }
+  const Json json{{"schema", json_schema},
+                  {"command", command},
+                  {"version", version},
+                  {"source", source},
+                  {"about", rates.about},
+                  {"partial", false},
+                  {"results", Json::array({result})}};
+  Report made = Draft{outside_text(rates), json, status_of(series.judgement)}.finish();
+  made.csv = [text = made.json] { return probe_csv(text); };
   return made;
 }
 

@@ -75,6 +75,17 @@ std::string ratio_cell(const Series& series) {
   return low == high ? low : low + " to " + high;
 }
 
+std::string slope_cell(const Judgement& j) {
+  if (!j.slope) return "-";
+  return fmt::format("{:+.2f} [{:+.2f}, {:+.2f}]", *j.slope, j.slope_interval->low,
+                     j.slope_interval->high);
+}
+
+std::string verdict_cell(Verdict verdict) {
+  const EnumMap<Verdict, Tone, 3> tones{{Tone::good, Tone::bad, Tone::unsure}};
+  return toned(name_of(verdict), tones[verdict]);
+}
+
 std::string verdict_table(const ProbeResult& result) {
   std::vector<Row> rows{
       {"scheme", "slope", "predicted", "bound ratio", "token similarity", "verdict"}};
@@ -82,13 +93,9 @@ std::string verdict_table(const ProbeResult& result) {
   for (const Series& series : result.series) {
     const Judgement& j = series.judgement.value();
     const std::optional<double> predicted = predicted_slope(result, series);
-    const EnumMap<Verdict, Tone, 3> tones{{Tone::good, Tone::bad, Tone::unsure}};
-    rows.push_back({series.recipe.scheme.name,
-                    j.slope ? fmt::format("{:+.2f} [{:+.2f}, {:+.2f}]", *j.slope,
-                                          j.slope_interval->low, j.slope_interval->high)
-                            : "-",
+    rows.push_back({series.recipe.scheme.name, slope_cell(j),
                     predicted ? fmt::format("{:.3g}", *predicted) : "-", ratio_cell(series),
-                    similarity_cell(series.points), toned(name_of(j.verdict), tones[j.verdict])});
+                    similarity_cell(series.points), verdict_cell(j.verdict)});
     if (!j.note.empty()) notes += wrapped(series.recipe.scheme.name + ": " + j.note, 2);
   }
   return fmt::format(
@@ -141,6 +148,26 @@ std::string doubts_text(const ProbeResult& result) {
 }
 
 }  // namespace
+
+std::string outside_text(const OutsideRates& rates) {
+  const Series& series = rates.series;
+  std::vector<Row> rows{{"layers", "trials", "rate", "token similarity"}};
+  for (const Point& point : series.points) {
+    rows.push_back({depth_text(point.model), std::to_string(point.trials.size()), rate_cell(point),
+                    similarity_cell({point})});
+  }
+  std::string text =
+      wrapped(
+          printable(series.recipe.scheme.name + (rates.about.empty() ? "" : ": " + rates.about))) +
+      "\nThe rate, rms(output change) / lr, of one step:\n\n" + table_text(rows, "rrl");
+  if (const std::optional<Judgement>& j = series.judgement) {
+    text += fmt::format(
+        "\n{}: the slope of log(rate) against log(depth) is {}. Under {} counts as bounded.\n",
+        verdict_cell(j->verdict), slope_cell(*j), slope_threshold);
+  }
+  const std::string& note = series.judgement ? series.judgement->note : rates.doubt;
+  return text + (note.empty() ? "" : wrapped(note));
+}
 
 std::string probe_text(const ProbeResult& result) {
   const ProbeSettings& settings = result.settings;

@@ -2,6 +2,7 @@
 
 #include "deepnorm/training.hpp"
 #include "experiment/known_answer.hpp"
+#include "experiment/outside_rates.hpp"
 #include "formats/depths.hpp"
 #include "report/draft.hpp"
 #include "runtime/selftest.hpp"
@@ -14,6 +15,11 @@ Json probe_json(const ProbeResult& result);
 std::string probe_text(const ProbeResult& result);
 /// The slope that theory gives a series, if it covers it.
 std::optional<double> predicted_slope(const ProbeResult& result, const Series& series);
+
+/// `source` is "file" or "pytorch". That key tells such a result from one of the simulator.
+Report outside_report(const OutsideRates& rates, const std::string& command,
+                      const std::string& source);
+std::string outside_text(const OutsideRates& rates);
 
 std::string training_text(const TrainingResult& result);
 

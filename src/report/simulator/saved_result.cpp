@@ -22,8 +22,9 @@ std::string saved_command(const JsonField& document) {
   }
   require_known_schema(document["schema"]);
   std::string command = document["command"].text();
-  if (command != "measure" && command != "verify" && command != "train") {
-    document["command"].refuse("measure, verify or train");
+  if (command != "measure" && command != "verify" && command != "train" &&
+      (command != "judge" || !document.optional("source"))) {
+    document["command"].refuse("measure, verify, judge or train");
   }
   return command;
 }

@@ -66,7 +66,9 @@ def errors(model, tensors):
         layer.register_forward_hook(lambda _layer, _inputs, output: outputs.append(output))
     output = model(inputs_embeds=tensors["decoder_input"], use_cache=False).last_hidden_state
     right = [tensors[f"decoder.layers.{index}.output"] for index in range(len(outputs))]
-    of_layers = [(own - other).abs().max().item() for own, other in zip(outputs, right)]
+    of_layers = [
+        (own - other).abs().max().item() for own, other in zip(outputs, right, strict=True)
+    ]
     return (output - tensors["output"]).abs().max().item(), of_layers
 
 
@@ -92,7 +94,6 @@ def test_converted(form, tmp_path):
     if not is_right:
         convert(model.layers[20], lambda x, f: x + f)
     error, of_layers = errors(model, tensors)
-    print(f"{form}: error {error:.2g}, tolerance {about['tolerance']:.2g}")
     wrong = [index for index, each in enumerate(of_layers) if each > about["layer_tolerance"]]
     assert (error <= about["tolerance"]) == is_right
     assert wrong[:1] == ([] if is_right else [20])

@@ -1,0 +1,152 @@
+#include "experiment/outside_rates.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+
+#include "deepnorm/error.hpp"
+#include "experiment/ladder.hpp"
+#include "experiment/statistics.hpp"
+#include "support/text.hpp"
+
+namespace deepnorm {
+namespace {
+
+/// A finite difference stands for the limit if a larger step gives a rate within this factor.
+constexpr double linear_within = 1.25;
+
+/// Null, NaN and infinity are a step that blew up.
+double read_rate(const JsonField& field) {
+  const bool is_not_finite =
+      field.is_null() ||
+      (field.is_text() && (fold_name(field.text()) == "nan" || field.text() == "Infinity"));
+  if (is_not_finite) return std::numeric_limits<double>::quiet_NaN();
+  if (field.number() < 0) field.refuse("a rate of 0 or more");
+  return field.number();
+}
+
+/// One number, or the mean of one for each trial.
+std::optional<double> read_similarity(const JsonField& point, std::string_view key) {
+  const std::optional<JsonField> field = point.optional(key);
+  if (!field) return std::nullopt;
+  std::vector<double> values;
+  for (const JsonField& each : field->is_array() ? field->items() : std::vector{*field}) {
+    values.push_back(each.number());
+    if (std::abs(values.back()) > 1.001) each.refuse("a cosine, from -1 to 1");
+  }
+  return values.empty() ? std::nullopt : std::optional(mean(values));
+}
+
+Point read_point(const JsonField& field, std::int64_t least_trials) {
+  Point point{Model::decoder_only(field["layers"].whole(1, max_layers)), {}};
+  const std::optional<double> similarity = read_similarity(field, "token_similarity");
+  for (const JsonField& rate : field["trials"].items()) {
+    Trial trial{read_rate(rate), std::numeric_limits<double>::quiet_NaN()};
+    trial.token_similarity[Side::decoder] = similarity.value_or(trial.bound_ratio);
+    point.trials.emplace_back(trial);
+  }
+  if (std::ssize(point.trials) < least_trials || std::ssize(point.trials) > max_trials)
+    field["trials"].refuse(fmt::format("a list of {} to {} rates", least_trials, max_trials));
+  return point;
+}
+
+OutsideRates::Details read_details(const JsonField& field) {
+  const auto count = [&](std::string_view key) -> std::optional<std::int64_t> {
+    const std::optional<JsonField> given = field.optional(key);
+    return given ? std::optional(given->whole(1, max_layers)) : std::nullopt;
+  };
+  return {{{count("N"), count("M")}},
+          count("sublayers"),
+          read_similarity(field, "encoder_token_similarity")};
+}
+
+std::string doubt_about(const JsonField& field, const Point& point,
+                        const OutsideRates::Details& details) {
+  const std::int64_t layers = point.model.depth();
+  const double similarity =
+      std::max(point.token_similarity(), details.encoder_token_similarity).value_or(0);
+  if (similarity > collapse_threshold) {
+    return fmt::format(
+        "The tokens have collapsed at {} layers: their similarity is {:.3f}. The lower layers' "
+        "gradients vanish in such a stack, so its rate says little.",
+        layers, similarity);
+  }
+  if (const auto share = field.optional("branch_share"); share && share->number() < muted_below) {
+    return fmt::format(
+        "At {} layers, the branches together can add only {:.2g} of the residual stream, so the "
+        "stack may not learn, and the rate is that of the tensors outside it.",
+        layers, share->number());
+  }
+  if (point.rate() == 0)
+    return fmt::format("At {} layers, a step did not move the output.", layers);
+  const std::optional<JsonField> larger = field.optional("larger_step_trials");
+  if (!larger) return {};
+  std::vector<double> logs;
+  for (const JsonField& rate : larger->items()) logs.push_back(std::log(read_rate(rate)));
+  const double ratio = std::exp(mean(logs)) / point.rate();
+  if (!(ratio > linear_within || ratio < 1 / linear_within)) return {};
+  return fmt::format(
+      "At {} layers, a larger step gave {:.2g} times the rate. The output is not smooth in the "
+      "weights, or it is noisy, so the rate is not reliable.",
+      layers, ratio);
+}
+
+Judgement verdict_on(const OutsideRates& rates) {
+  const std::vector<Point>& points = rates.series.points;
+  Judgement judgement = judge(points, std::nullopt, Precision::float64);
+  // The remedies are the same, but they are no flags here.
+  for (std::size_t at = 0; (at = judgement.note.find("--")) != std::string::npos;)
+    judgement.note.erase(at, 2);
+  if (!rates.doubt.empty() && judgement.verdict != Verdict::grows) {
+    judgement.verdict = Verdict::inconclusive;
+    judgement.note = rates.doubt;
+  }
+  if (judgement.verdict == Verdict::bounded && !points.back().token_similarity()) {
+    judgement.note += fmt::format(
+        "{}The deepest point has no token_similarity, so a collapse, which also flattens the rate, "
+        "is not ruled out.",
+        judgement.note.empty() ? "" : " ");
+  }
+  return judgement;
+}
+
+}  // namespace
+
+OutsideRates read_outside_rates(const JsonField& document, bool with_verdict) {
+  const auto text_at = [&](std::string_view key, const std::string& otherwise) {
+    const std::optional<JsonField> field = document.optional(key);
+    return field ? field->text() : otherwise;
+  };
+  const JsonField list = document["points"];
+  if (!document.repeated_keys().empty()) {
+    throw InputError(fmt::format("{} has the key {} twice in one object. Keep one.",
+                                 document.place(), in_quotes(*document.repeated_keys().begin())));
+  }
+  OutsideRates rates{.series = {{.scheme = {.name = text_at("name", "your model")}}, {}},
+                     .about = text_at("about", "")};
+  std::map<std::int64_t, JsonField> by_depth;
+  for (const JsonField& field : list.items()) {
+    if (by_depth.emplace(field["layers"].whole(1, max_layers), field).second) continue;
+    throw InputError(
+        fmt::format("{} is {}, as in an earlier point. Give each depth once, with all its trials.",
+                    field["layers"].place(), field["layers"].line()));
+  }
+  const std::size_t least = with_verdict ? 2 : 1;
+  if (by_depth.size() < least || by_depth.size() > max_depths)
+    list.refuse(fmt::format("a list of {} to {} points", least, max_depths));
+  for (const auto& [layers, field] : by_depth) {
+    // A mistyped token_similarity would pass a collapsed stack.
+    field.allow_only({"layers", "trials", "token_similarity", "encoder_token_similarity", "N", "M",
+                      "sublayers", "branch_share", "larger_step_trials"});
+    rates.series.points.push_back(read_point(field, static_cast<std::int64_t>(least)));
+    rates.details.push_back(read_details(field));
+    if (rates.doubt.empty())
+      rates.doubt = doubt_about(field, rates.series.points.back(), rates.details.back());
+  }
+  if (with_verdict) rates.series.judgement = verdict_on(rates);
+  return rates;
+}
+
+}  // namespace deepnorm

@@ -1,0 +1,29 @@
+#pragma once
+
+// Rates that another program measured, such as deepnorm.torch or a JAX script.
+
+#include "deepnorm/probe.hpp"
+#include "formats/json_field.hpp"
+
+namespace deepnorm {
+
+struct OutsideRates {
+  /// What is known of a point beside its rates. Its model holds only its depth.
+  struct Details {
+    PerSide<std::optional<std::int64_t>> layers{};
+    std::optional<std::int64_t> sublayers{};
+    std::optional<double> encoder_token_similarity{};
+  };
+  /// Its scheme's name is the model's. It has a judgement if one was asked for.
+  Series series;
+  std::vector<Details> details{};
+  /// How the rates were measured, in the user's words.
+  std::string about{};
+  /// Why the rates may say little; empty if there is no reason.
+  std::string doubt{};
+};
+
+/// Throws InputError. A verdict needs two depths, and two trials at each.
+OutsideRates read_outside_rates(const JsonField& document, bool with_verdict);
+
+}  // namespace deepnorm

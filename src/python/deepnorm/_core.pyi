@@ -1,0 +1,29 @@
+from collections.abc import Callable
+
+version: str
+
+class InputError(ValueError): ...
+
+class Report:
+    status: int
+    text: str
+    json: str
+    def csv(self) -> str: ...
+
+class ProgressMeter:
+    def __init__(self, on_terminal: bool, /) -> None: ...
+    def update(self, share: float, /) -> str: ...
+    def clear(self) -> str: ...
+
+def run(
+    name: str,
+    settings: dict[str, str],
+    files: list[str],
+    document: str,
+    on_message: Callable[[str, str], None],
+    on_progress: Callable[[float], None],
+    /,
+) -> Report: ...
+def probe_report(command: str, rates: str, /) -> Report: ...
+def html_page(json_results: list[str], /) -> str: ...
+def svg_plot(json_result: str, /) -> str: ...

@@ -1,0 +1,74 @@
+"""The figures of docs/pytorch.md. Usage: tests/python/run ../bench/torch_models.py slopes|cost"""
+
+import resource
+import sys
+import time
+
+import deepnorm.torch as dn
+import torch
+import transformers
+from families import example_for, tiny
+
+CASES = {
+    "BERT as it comes": ("bert", None, None),
+    "with DeepNorm": ("bert", "deepnorm", None),
+    "with DeepNorm and the multipliers": ("bert", "deepnorm", 6),
+    "LLaMA as it comes": ("llama", None, None),
+    "with CompleteP from 6 layers": ("llama", "completep", 6),
+}
+
+
+def slopes():
+    for title, (family, scheme, base) in CASES.items():
+        example = example_for(tiny(family)[0], batch=4, tokens=16)
+
+        def make(layers, family=family, scheme=scheme, base=base, example=example):
+            model = tiny(family, layers)[0].eval()
+            if scheme is None:
+                return model, torch.optim.AdamW(model.parameters(), lr=1e-3)
+            dn.apply(model, example, scheme=scheme, base_layers=base)
+            groups = dn.param_groups(model, example, lr=1e-3, scheme=scheme, base_layers=base)
+            return model, torch.optim.AdamW(groups)
+
+        result = dn.verify(make, example, depths=[6, 17, 48], trials=8)["results"][0]
+        low, high = result["slope_ci"]
+        similarity = max(point["token_similarity"] for point in result["points"])
+        print(
+            f"| {title} | {result['slope']:+.2f} [{low:+.2f}, {high:+.2f}] | {similarity:.2f} "
+            f"| {result['verdict']} |"
+        )
+
+
+def seconds(work):
+    times = []
+    for _ in range(3):
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def peak_megabytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
+
+
+def cost():
+    """inspect, in forward-and-backward passes. Memory comes first, since a peak never falls."""
+    full = [transformers.AutoConfig.for_model(family) for family in ("gpt2", "bert")]
+    dn.inspect(*tiny("gpt2"))
+    for model in map(transformers.AutoModel.from_config, [*full, tiny("llama", 48)[0].config]):
+        weights = sum(p.numel() * p.element_size() for p in model.parameters()) / 1e6
+        for batch, tokens in (1, 16), (4, 128):
+            example = example_for(model, batch, tokens)
+            before = peak_megabytes()
+            ours = seconds(lambda m=model, e=example: dn.inspect(m, e))
+            more = peak_megabytes() - before
+            passes = seconds(lambda m=model, e=example: m(**e)[0].sum().backward())
+            model.zero_grad()
+            print(
+                f"{type(model).__name__}, {weights:.0f} MB, {batch} x {tokens} tokens: "
+                f"{ours:.2f} s, {ours / passes:.2f} passes; the peak rose by {more:.0f} MB"
+            )
+
+
+{"slopes": slopes, "cost": cost}[sys.argv[1]]()

@@ -1,0 +1,142 @@
+import copy
+import io
+import logging
+
+import deepnorm
+import deepnorm.torch as dn
+import pytest
+import torch
+import transformers
+from families import tiny
+from stacks import WIDTH, deepnorm_constants, nameless, pre_norm, tokens
+from torch import nn
+
+
+def converted(layers=4):
+    model = nameless(layers, alpha=1)
+    dn.apply(model, tokens())
+    return model
+
+
+def test_it_computes_the_papers_formula_and_scales_once():
+    model, by_hand = converted(), nameless(4)
+    dn.apply(model, tokens())
+    by_hand.load_state_dict(model.state_dict(), strict=False)
+    torch.testing.assert_close(model(tokens()), by_hand(tokens()), atol=1e-4, rtol=0)
+    assert model[1].f[0].weight.std().item() == pytest.approx(
+        deepnorm_constants(8)[1] * (2 / (64 + 128)) ** 0.5, rel=0.05
+    )
+
+
+def test_a_forward_with_alpha_gets_no_hook():
+    model = nameless(4)
+    keys = list(model.state_dict())
+    dn.apply(model, tokens())
+    assert list(model.state_dict()) == keys
+
+
+def test_other_norm_sites_change_nothing():
+    model = nameless(4, pre_norm)
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(
+        deepnorm.InputError, match=r"(?s)norm\(1.681793 \* x \+ f\(x\)\).*completep"
+    ):
+        dn.apply(model, tokens())
+    with pytest.raises(deepnorm.InputError, match="norms are not where"):
+        dn.param_groups(model, tokens(), lr=1e-3)
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
+    with pytest.raises(deepnorm.InputError, match="no hook"):
+        dn.apply(nameless(4, lambda b, x: b.k * x + b.f(b.n(x))), tokens(), scheme="completep")
+
+
+def test_copies_keep_their_own_multipliers():
+    model = converted()
+    wanted = model(tokens())
+    stream = io.BytesIO()
+    torch.save(model, stream)
+    stream.seek(0)
+    for twin in copy.deepcopy(model), torch.load(stream, weights_only=False):
+        assert torch.equal(twin(tokens()), wanted)
+        torch.testing.assert_close(dn.fold(twin)(tokens()), wanted)
+    assert torch.equal(model(tokens()), wanted)
+
+
+def test_compiled_whole():
+    model = converted(1)
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(tokens()), model(tokens()))
+    assert dn.audit(compiled, tokens())["verdict"] == "pass"
+
+
+def test_a_resumed_run_takes_the_same_steps():
+    def start():
+        model = converted()
+        return model, torch.optim.AdamW(dn.param_groups(model, tokens(), lr=1e-3, base_layers=1))
+
+    def step(model, optimizer):
+        optimizer.zero_grad()
+        (model(tokens()) * tokens().flip(1)).sum().backward()
+        optimizer.step()
+
+    first, second = start(), start()
+    step(*first)
+    for saved, resumed in zip(first, second, strict=True):
+        resumed.load_state_dict(copy.deepcopy(saved.state_dict()))
+    step(*first)
+    step(*second)
+    torch.testing.assert_close(second[0].state_dict(), first[0].state_dict(), atol=0, rtol=0)
+    model, optimizer = second
+    audit = {"optimizer": optimizer, "base_layers": 1}
+    assert dn.audit(model, tokens(), **audit)["verdict"] == "inconclusive"
+    assert dn.audit(model, tokens(), weights=False, **audit)["verdict"] == "pass"
+    with pytest.raises(deepnorm.InputError, match="look trained"):
+        dn.apply(model, tokens())
+
+
+def test_a_checkpoint_does_not_lose_its_multipliers(tmp_path, caplog):
+    model, example = tiny("bert")
+    stock = copy.deepcopy(model)
+    dn.apply(model, example)
+    with pytest.raises(RuntimeError, match="deepnorm_multiplier"):
+        copy.deepcopy(stock).load_state_dict(model.state_dict())
+    with pytest.raises(RuntimeError, match="deepnorm_multiplier"):
+        model.load_state_dict(stock.state_dict(), strict=False)
+    model.save_pretrained(tmp_path)
+    logging.getLogger("transformers").addHandler(caplog.handler)
+    transformers.AutoModel.from_pretrained(tmp_path)
+    logging.getLogger("transformers").removeHandler(caplog.handler)
+    assert "deepnorm_multiplier" in caplog.text
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("batch_first", [True, False])
+def test_pytorchs_transformer(batch_first):
+    model = nn.Transformer(WIDTH, 2, 3, 2, 128, batch_first=batch_first)
+    example = {"src": tokens(5, 5), "tgt": tokens(5, 5)}
+    padding = torch.arange(5).expand(5, 5) > 3
+    example |= {"src_key_padding_mask": padding, "memory_key_padding_mask": padding}
+    result = dn.apply(model, example)
+    assert result["encoder"]["alpha"] == pytest.approx(0.81 * (3**4 * 2) ** (1 / 16))
+    assert result["decoder"]["alpha"] == pytest.approx(6**0.25)
+    assert dn.audit(model, example, strict=True)["verdict"] == "pass"
+    wanted = model.eval()(**example)
+    with torch.no_grad():
+        torch.testing.assert_close(model(**example), wanted)
+        torch.testing.assert_close(dn.fold(model)(**example), wanted)
+
+
+def test_a_decoder_alone_counts_its_cross_attention():
+    model = nn.TransformerDecoder(nn.TransformerDecoderLayer(WIDTH, 2, 128), 4)
+    result = dn.apply(model, (tokens(), tokens()))
+    assert (result["encoder"] or result["decoder"])["alpha"] == pytest.approx(12**0.25)
+    assert dn.audit(model, (tokens(), tokens()))["verdict"] == "pass"
+
+
+def test_bfloat16_and_autocast():
+    model, example = tiny("bert", 4)
+    dn.apply(model.bfloat16(), example)
+    assert dn.audit(model, example)["verdict"] == "pass"
+    assert dn.audit(model.bfloat16(), example)["verdict"] == "pass"
+    model = converted()
+    with torch.autocast("cpu"):
+        assert dn.audit(model, tokens())["verdict"] == "pass"

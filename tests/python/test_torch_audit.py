@@ -1,0 +1,263 @@
+"""inspect and audit, on a stack with meaningless names and on torch.nn's layers."""
+
+import copy
+import random
+
+import deepnorm.torch as dn
+import pytest
+import torch
+from stacks import WIDTH, Stuff, causes, deepnorm_constants, nameless, pre_norm, tokens
+from torch import nn
+from torch.nn import functional
+
+ALPHA, BETA = deepnorm_constants(8)
+
+
+def test_a_right_model_passes():
+    model = nameless(4)
+    (stack,) = dn.inspect(model, tokens())["stacks"]
+    assert (stack["layers"], stack["sublayers"], stack["norm_sites"]) == (4, 8, ["sum"])
+    assert (stack["alpha"], stack["branch_multiplier"]) == (pytest.approx(ALPHA), 1)
+    assert dn.audit(model, (tokens(),), strict=True)["verdict"] == "pass"
+
+
+def test_alpha_missing_from_one_sublayer_of_200():
+    model = nameless(100)
+    model[137].k = 1
+    (finding,) = dn.audit(model, tokens())["findings"]
+    assert (finding["cause"], finding["tensors"]) == ("alpha_missing", ["137.f (sublayer 138)"])
+
+
+RIGHT = {
+    "divided": lambda b, x: b.n(x + b.f(x) / b.k),
+    "add's alpha": lambda b, x: b.n(torch.add(b.f(x), x, alpha=b.k)),
+    "addcmul": lambda b, x: b.n(torch.addcmul(b.f(x), x, torch.tensor(b.k))),
+    "lerp": lambda b, x: b.n(torch.lerp(x, b.f(x), 1 / (1 + b.k))),
+    "in place": lambda b, x: b.n(b.f(x).add_(x.clone().mul_(b.k))),
+    "in two parts": lambda b, x: b.n(x + b.f(x) + (b.k - 1) * x),
+    "dropout": lambda b, x: b.n(b.k * x + functional.dropout(b.f(x), 0.5, b.training)),
+    "transposed": lambda b, x: b.n((b.k * x.mT + b.f(x).mT).mT),
+    "checkpointed": lambda b, x: b.n(
+        b.k * x + torch.utils.checkpoint.checkpoint(b.f, x, use_reentrant=False)
+    ),
+}
+WRONG = {
+    "alpha_on_branch": lambda b, x: b.n(x + b.k * b.f(x)),
+    "alpha_missing": lambda b, x: b.n(b.k * (x + b.f(x))),
+    "alpha_twice": lambda b, x: b.n(b.k * x + b.f(x) / b.k),
+    "alpha_in_preln": lambda b, x: b.k * x + b.f(b.n(x)),
+    "output_norm": lambda b, x: b.n(b.k * x + functional.rms_norm(b.f(x), [WIDTH])),
+    "wrong_multiplier": lambda b, x: b.n(b.k * x + b.f(b.k * x)),
+    "norm_sites": pre_norm,
+}
+
+
+@pytest.mark.parametrize("form", RIGHT)
+def test_other_ways_to_write_it(form):
+    audit = dn.audit(nameless(4, RIGHT[form]), tokens())
+    assert audit["verdict"] == "pass", audit
+
+
+@pytest.mark.parametrize("cause", WRONG)
+def test_a_mistake_in_the_forward_pass(cause):
+    audit = dn.audit(nameless(4, WRONG[cause]), tokens())
+    assert (audit["verdict"], causes(audit), audit.exit_code) == ("fail", [cause], 1)
+    assert f"norm({ALPHA:.7g} * x + f(x))" in audit["findings"][0]["fix"]
+
+
+@pytest.mark.parametrize("mode", ["train", "eval"])
+def test_a_mistake_in_one_mode(mode):
+    model = nameless(4)
+    model[2].rule = lambda b, x: b.n((1 if b.training == (mode == "train") else b.k) * x + b.f(x))
+    (finding,) = dn.audit(model, tokens())["findings"]
+    assert finding["message"].startswith(f"In {mode} mode: Alpha is missing")
+
+
+UNREADABLE = {
+    "no residual": lambda b, x: b.n(b.f(x)),
+    "a norm on the skip": lambda b, x: b.k * b.n(x) + b.f(x),
+    "a squashed sum": lambda b, x: b.n(b.k * x + b.f(x)).tanh(),
+    "a squashed branch": lambda b, x: b.n(b.k * x + b.f(x).tanh()),
+    "alpha by feature": lambda b, x: b.n(torch.linspace(1, 2, WIDTH) * x + b.f(x)),
+    "a hidden kernel": lambda b, x: b.n(b.k * x + torch.from_numpy(b.f(x).detach().numpy())),
+}
+
+
+@pytest.mark.parametrize("where", [0, 3, 7])
+@pytest.mark.parametrize("form", UNREADABLE)
+def test_what_cannot_be_read_is_no_pass(form, where):
+    model = nameless(4)
+    model[where].rule = UNREADABLE[form]
+    if (form, where) != ("a squashed sum", 7):  # That is a head's business.
+        assert dn.inspect(model, tokens())["unknown"]
+        assert dn.audit(model, tokens())["verdict"] != "pass"
+
+
+NORMS = {
+    "rms": lambda x, g: g * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)),
+    "std": lambda x, g: g * (x - x.mean(-1, keepdim=True)) / (x.std(-1, keepdim=True) + 1e-6),
+    "var": lambda x, g: (x - x.mean(-1, True)) / (x.var(-1, False, True) + 1e-5).sqrt() * g,
+    "centred": lambda x, g: g * ((y := x - x.mean(-1, True)) / y.square().mean(-1, True).sqrt()),
+    "length": lambda x, g: functional.normalize(x, dim=-1) * WIDTH**0.5 * g,
+    "sum": lambda x, g: x / ((x * x).sum(-1, keepdim=True) / WIDTH).sqrt() * g,
+    "einsum": lambda x, g: x * (torch.einsum("btd,btd->bt", x, x)[..., None] / WIDTH) ** -0.5 * g,
+    "one plus": lambda x, g: functional.rms_norm(x.double(), [WIDTH]).float() * (1 + (g - 1)),
+    "scalar gain": lambda x, g: x * (g[:1] * WIDTH**0.5 / x.norm(dim=-1, keepdim=True)),
+}
+
+
+@pytest.mark.parametrize("form", NORMS)
+def test_norms_written_by_hand(form):
+    class Gadget(nn.Module):
+        def __init__(self, width):
+            super().__init__()
+            self.z = nn.Parameter(torch.ones(width))
+
+        def forward(self, x):
+            return NORMS[form](x, self.z)
+
+    audit = dn.audit(nameless(4, norm=Gadget), tokens())
+    assert audit["verdict"] == "pass", audit
+
+
+def test_mistakes_in_the_weights():
+    model = nameless(4)
+    with torch.no_grad():
+        model[2].f.draw(BETA, value_gain=1)
+        model[3].n.weight *= BETA
+        model[5].f[2].bias += 1
+    audit = dn.audit(model, tokens())
+    found = {finding["cause"]: finding["tensors"] for finding in audit["findings"]}
+    wanted = {"not_scaled": "2.f.p.weight", "norm_gain": "3.n.weight", "large_bias": "5.f.2.bias"}
+    assert found == {cause: [name] for cause, name in wanted.items()}
+    model[0].f.r.weight.data[0, 0] = torch.nan
+    assert "not_finite" in causes(dn.audit(model, tokens(), weights=False))
+
+
+def test_a_multiplier_inside_the_branch():
+    class Loud(Stuff):
+        def forward(self, x):
+            return self[2](ALPHA * self[1](self[0](x)))
+
+    model = nameless(4)
+    model[1].f.__class__ = Loud
+    assert causes(dn.audit(model, tokens())) == ["alpha_missing"]
+
+
+def groups_for(model, **settings):
+    return dn.param_groups(model, tokens(), lr=1e-3, base_layers=1, **settings)
+
+
+def test_the_groups_follow_the_recipe():
+    """docs/derivation.md: r^(-1/2), r^(-3/4) and 1/r under Adam, and 1/r for SGD's norms alone."""
+    model = nn.Sequential(nn.Linear(WIDTH, WIDTH), nameless(16))
+    groups = groups_for(model, weight_decay=0.1)
+    of = {p: (g["lr"] / 1e-3, g["weight_decay"]) for g in groups for p in g["params"]}
+    assert len(of) == len(list(model.parameters()))
+    block = model[1][0]
+    assert of[model[0].weight] == (1, 0.1)
+    assert of[block.f.p.weight] == of[block.f.r.weight] == pytest.approx((1 / 4, 0.4))
+    assert of[block.f.r.bias] == pytest.approx((1 / 8, 0))
+    assert of[block.n.weight] == pytest.approx((1 / 16, 0))
+    of = {p: g["lr"] / 1e-3 for g in groups_for(model, optimizer="sgd") for p in g["params"]}
+    assert (of[block.f.r.weight], of[block.n.weight]) == pytest.approx((1, 1 / 16))
+
+
+def test_mistakes_in_the_optimizer():
+    model = nameless(4)
+
+    def audit(optimizer, **settings):
+        return dn.audit(model, tokens(), optimizer=optimizer, base_layers=1, **settings)
+
+    right = torch.optim.AdamW(groups_for(model))
+    torch.optim.lr_scheduler.LambdaLR(right, lambda step: step / 100)
+    assert audit(right)["verdict"] == "pass"
+    assert set(causes(audit(right, lr=1e-2))) == {"wrong_rate"}
+    assert set(causes(audit(torch.optim.AdamW(model.parameters())))) == {"wrong_rate"}
+    assert set(causes(audit(torch.optim.SGD(groups_for(model))))) == {"wrong_rate"}
+    assert causes(audit(torch.optim.AdamW(groups_for(copy.deepcopy(model))))) == ["no_group"]
+    assert causes(audit([right, right])) == ["two_groups"]
+    other = torch.optim.RMSprop(groups_for(model))
+    assert audit(other)["verdict"] == "inconclusive"
+    assert audit(other, steps_like="adam")["verdict"] == "pass"
+    groups = groups_for(model, optimizer="muon")
+    pair = [
+        torch.optim.Muon([group for group in groups if group["use_muon"]]),
+        torch.optim.AdamW([group for group in groups if not group["use_muon"]]),
+    ]
+    assert audit(pair, lr=1e-3)["verdict"] == "pass"
+
+
+class DividedInBlocks(nn.TransformerEncoderLayer):
+    def _sa_block(self, *args, **kwargs):
+        return super()._sa_block(*args, **kwargs) / ALPHA
+
+    def _ff_block(self, x):
+        return super()._ff_block(x) / ALPHA
+
+
+def test_pytorchs_fast_path_skips_alpha():
+    layer = DividedInBlocks(WIDTH, 2, 128, batch_first=True)
+    model = nn.TransformerEncoder(layer, 4, enable_nested_tensor=False)
+    assert "copies" in causes(dn.audit(model, tokens()))
+    (finding,) = dn.audit(model, tokens(), weights=False)["findings"]
+    assert "fast path" in finding["message"]
+    trained = model.eval()(tokens())
+    with torch.no_grad():
+        assert not torch.allclose(model(tokens()), trained, atol=1e-2)
+
+
+class Restless(nn.Module):
+    """Changes all that it can, and may then raise."""
+
+    def __init__(self, raises):
+        super().__init__()
+        self.stack, self.statistics, self.raises = nameless(2), nn.BatchNorm1d(5), raises
+
+    def forward(self, x):
+        self.calls = getattr(self, "calls", 0) + 1
+        self.statistics.weight.data.mul_(1.0001)
+        x += random.random() + torch.randn(1)
+        x = self.stack(self.statistics(x))
+        return x if not self.raises else 1 / 0
+
+
+@pytest.mark.parametrize("raises", [False, True])
+@pytest.mark.parametrize("name", ["inspect", "audit", "param_groups", "measure", "verify"])
+def test_nothing_is_changed(name, raises):
+    model, example = Restless(False), tokens()
+    optimizer = torch.optim.AdamW(model.parameters())
+    model(example.clone()).sum().backward()
+    optimizer.step()
+    model.stack[1].eval()
+    model.raises = raises
+
+    def state():
+        tensors = [model.state_dict(), [p.grad for p in model.parameters()], example]
+        tensors += [optimizer.state_dict()["state"], torch.get_rng_state()]
+        hooks = [
+            (m.training, len(m._forward_hooks), len(m._forward_pre_hooks)) for m in model.modules()
+        ]
+        return copy.deepcopy(tensors), (hooks, model.calls, random.getstate())
+
+    def make(layers):
+        return (
+            (model, optimizer)
+            if layers == 2
+            else (m := nameless(16), torch.optim.Adam(m.parameters()))
+        )
+
+    call = {
+        "inspect": lambda: dn.inspect(model, example),
+        "audit": lambda: dn.audit(model, example, optimizer=optimizer),
+        "param_groups": lambda: dn.param_groups(model, example, lr=1),
+        "measure": lambda: dn.measure(model, optimizer, example),
+        "verify": lambda: dn.verify(make, example, depths=[2, 16], trials=2),
+    }[name]
+    tensors, rest = state()
+    if raises:
+        pytest.raises(ZeroDivisionError, call)
+    else:
+        call()
+    torch.testing.assert_close(state()[0], tensors, atol=0, rtol=0)
+    assert state()[1] == rest
