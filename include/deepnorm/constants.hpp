@@ -17,10 +17,10 @@ struct Recipe {
   /// Fixed values that replace the scheme's, at any depth.
   PerSide<std::optional<double>> alpha{};
   PerSide<std::optional<double>> beta{};
-  /// The same model at a depth where the learning rate is known to work. Each group's rate is then
-  /// scaled so that a step moves the output as far as it does there. A scheme with learning rates
-  /// of its own and no norm on the sum, such as CompleteP, takes K/K₀ for K instead. Other schemes
-  /// refuse it.
+  /// The same model and scheme at a depth where the learning rate is known to work. Each group's
+  /// rate is then scaled so that a step moves the output as far as it does there. A scheme with
+  /// learning rates of its own and no norm on the sum, such as CompleteP, takes K/K₀ for K instead.
+  /// Other schemes refuse it.
   std::optional<Model> base{};
 
   [[nodiscard]] bool has_fixed_constants() const;

@@ -140,6 +140,11 @@ ProbeResult measure(const ProbeSettings& settings, const Execution& execution = 
 ProbeResult verify(const ProbeSettings& settings, const Execution& execution = {},
                    const Progress& progress = {}, std::optional<Shard> shard = {});
 
+/// A learning rate to start from, which is not the best one: docs/learning-rate.md has the rule and
+/// its evidence. Empty for a collapsed stack, and for an optimizer that the evidence does not
+/// cover.
+std::optional<double> starting_learning_rate(const ProbeResult& result, const Point& point);
+
 /// Joins the saved shards of one run into its whole result. Throws an InputError that names any
 /// shard that is missing, repeated, cut short or from another run.
 ProbeResult merge_shards(const std::vector<std::string>& paths);

@@ -7,6 +7,7 @@
 namespace deepnorm {
 
 struct ProbeResult;
+struct SweepResult;
 struct TrainingResult;
 
 /// The commands' exit codes.
@@ -25,16 +26,17 @@ struct Report {
   /// The same, with a terminal's colours.
   std::string coloured_text{};
   std::string json{};
-  /// Made on demand, since it can be large. Only the probe and training have one.
+  /// Made on demand, since it can be large. Only the probe, training and sweeps have one.
   std::function<std::string()> csv = [] { return std::string(); };
   std::vector<Message> messages{};
 };
 
 Report report(const ProbeResult& result);
 Report report(const TrainingResult& result);
+Report report(const SweepResult& result);
 
-/// Each takes the JSON of measure, verify or train, and throws InputError for any other. A page
-/// needs no network and runs no script; the SVG is its main plot.
+/// Each takes the JSON of measure, verify, judge, train or sweep, and throws InputError for any
+/// other. A page needs no network and runs no script; the SVG is its main plot.
 std::string html_page(const std::vector<std::string>& json_results);
 std::string svg_plot(const std::string& json_result);
 

@@ -32,11 +32,13 @@ struct Product {
 };
 
 /// Names a stream of random numbers: see philox.hpp. Trial t of a batch is the run's trial
-/// first_trial + t·trial_step.
+/// first_trial + t·trial_step, modulo trial_period.
 struct RandomStream {
   std::uint64_t key = 0;
   std::uint32_t first_trial = 0;
   std::uint32_t trial_step = 1;
+  /// A sweep repeats its trials for each learning rate.
+  std::uint32_t trial_period = UINT32_MAX;
 };
 
 enum class Nonlinearity { relu, gelu, silu };

@@ -49,7 +49,8 @@ class HostBackend : public Backend {
 
  protected:
   static std::uint32_t trial_of(const RandomStream& stream, Index trial) {
-    return stream.first_trial + static_cast<std::uint32_t>(trial) * stream.trial_step;
+    return (stream.first_trial + static_cast<std::uint32_t>(trial) * stream.trial_step) %
+           stream.trial_period;
   }
 
  private:

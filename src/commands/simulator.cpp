@@ -2,6 +2,7 @@
 
 #include "commands/command.hpp"
 #include "deepnorm/error.hpp"
+#include "experiment/starting_rate.hpp"
 #include "formats/files.hpp"
 #include "report/simulator/figure.hpp"
 #include "report/simulator/reports.hpp"
@@ -26,7 +27,7 @@ struct Outputs {
   std::optional<std::string> svg{};
 
   Table table() {
-    const Setting csv{{{"--csv", "", "Print one row for each point, or each step."}},
+    const Setting csv{{{"--csv", "", "Print one row for each point, step or run."}},
                       [](Arguments& arguments) { arguments.forbid_together("--json", "--csv"); }};
     return section(
         "Output",
@@ -70,6 +71,23 @@ Shard parse_shard(std::string_view text, const std::string& flag) {
   return {number(parts[0], flag), number(parts[1], flag)};
 }
 
+Table shard_settings(std::optional<Shard>& shard) {
+  Setting flag = option("--shard", shard, Kind<Shard>{"I/N", parse_shard},
+                        "Run share I of N, from 1, and print its JSON for merge.");
+  flag.read = [&shard, read = flag.read](Arguments& arguments) {
+    read(arguments);
+    for (const char* other : {"--csv", "--html", "--svg"}) {
+      if (!shard || !arguments.has(other)) continue;
+      throw InputError(fmt::format("a shard gives JSON only. Give {} to merge instead.", other));
+    }
+  };
+  return section("Machine", {flag});
+}
+
+double share_of(const std::optional<Shard>& shard) {
+  return 1 / static_cast<double>(std::max<std::int64_t>(1, shard.value_or(Shard{}).count));
+}
+
 struct ProbeJob {
   bool is_verification;
   ProbeSettings settings{};
@@ -78,37 +96,37 @@ struct ProbeJob {
   Outputs outputs{};
 
   Table table() {
-    Table all =
-        probe_settings(settings, execution, is_verification) +
-        section("Machine", {option("--shard", shard, Kind<Shard>{"I/N", parse_shard},
-                                   "Run share I of N, from 1, and print its JSON for merge.")}) +
-        outputs.table();
+    Table all = probe_settings(settings, execution, is_verification) + shard_settings(shard) +
+                outputs.table();
     if (!is_verification) return all;
     return all.unlisted({"--alpha", "--beta", "--encoder-alpha", "--encoder-beta",
                          "--decoder-alpha", "--decoder-beta"});
   }
 
   Report run(Arguments& arguments) {
-    for (const char* flag : {"--csv", "--html", "--svg"}) {
-      if (!shard || !arguments.has(flag)) continue;
-      throw InputError(fmt::format("a shard gives JSON only. Give {} to merge instead.", flag));
-    }
     const Simulation& s = settings.simulation;
     if (is_verification && !settings.depths.empty()) settings.depths.push_back(s.model.depth());
     warn_about(arguments, s.model, s.recipes.front());
-    const auto shards =
-        static_cast<double>(std::max<std::int64_t>(1, shard.value_or(Shard{}).count));
-    const Progress progress =
-        begin_run(arguments, estimated_seconds(settings, is_verification, execution) / shards, s,
-                  "Fewer --trials, or lower --depths, are quicker.");
+    const Progress progress = begin_run(
+        arguments, estimated_seconds(settings, is_verification, execution) * share_of(shard), s,
+        "Fewer --trials, or lower --depths, are quicker.");
     const auto probe = is_verification ? verify : measure;
-    return outputs.deliver(arguments, report(probe(settings, execution, progress, shard)));
+    const ProbeResult result = probe(settings, execution, progress, shard);
+    if (s.narrowed_from && s.trained == Trained::all && starting_rule(s.optimizer).is_supported &&
+        !shard) {
+      arguments.say("note", "the real model's starting lr comes from:\n  deepnorm-sim measure" +
+                                arguments.words_without({"--narrow", "--depths", "--compare",
+                                                         "--trials", "--batch", "--seq", "--lr",
+                                                         "--json", "--csv", "--html", "--svg"}) +
+                                fmt::format(" --depths {} --trials 2", s.model.depth()));
+    }
+    return outputs.deliver(arguments, report(result));
   }
 };
 
 struct MergeJob : Outputs {
   Report run(Arguments& arguments) const {
-    return deliver(arguments, report(merge_shards(arguments.files())));
+    return deliver(arguments, merge_report(arguments.files()));
   }
 };
 
@@ -143,6 +161,26 @@ struct TrainJob {
         {Status::done, Status::inconclusive, Status::failed, Status::failed}};
     if (strict && !result.partial) made.status = statuses[result.runs.front().diagnosis.value()];
     return outputs.deliver(arguments, made);
+  }
+};
+
+struct SweepCommand {
+  SweepSettings settings{TrainingSettings{Model{}}};
+  Execution execution{};
+  std::optional<Shard> shard{};
+  Outputs outputs{};
+
+  Table table() {
+    return sweep_settings(settings, execution) + shard_settings(shard) + outputs.table();
+  }
+
+  Report run(Arguments& arguments) const {
+    const Simulation& s = settings.training.simulation;
+    warn_about(arguments, s.model, s.recipes.front());
+    const Progress progress =
+        begin_run(arguments, estimated_seconds(settings, execution) * share_of(shard), s,
+                  "Fewer --trials or --lrs, or lower --depths, are quicker.");
+    return outputs.deliver(arguments, report(sweep(settings, execution, progress, shard)));
   }
 };
 
@@ -182,20 +220,19 @@ struct ReportJob {
     return section(
         "Output",
         {output_file({"--output", "FILE", "The HTML page to write.", "-o"}, page, false),
-         output_file({"--svg", "FILE", "The main plot of a single result."}, picture, false)});
+         output_file({"--svg", "FILE", "The main plot of one result, or of several sweeps."},
+                     picture, false)});
   }
 
   Report run(const Arguments& arguments) const {
     if (!page && !picture)
       throw InputError("no output is named. Add -o report.html, or --svg FILE.");
-    if (picture && arguments.files().size() > 1) {
-      throw InputError("--svg draws one result. Give one file, or use -o for a page of several.");
-    }
     std::vector<Figure> figures;
     for (const std::string& path : arguments.files())
       figures.push_back(figure_of(read_json_file(path, max_result_bytes)));
+    const std::string drawing = picture ? main_svg(figures) : "";
     if (page) write_file(*page, page_html(figures));
-    if (picture) write_file(*picture, plot_svg(figures.front().plots.front()));
+    if (picture) write_file(*picture, drawing);
     return {};
   }
 };
@@ -247,7 +284,7 @@ std::vector<Command> simulator_commands() {
                             "Join the JSON of shards into what the whole run would have printed.",
                             {"deepnorm-sim merge shard-*.json",
                              "deepnorm-sim merge shard-*.json --json --html report.html"},
-                            "Every shard of one run, from measure or verify with --shard."}),
+                            "Every shard of one run, from measure, verify or sweep with --shard."}),
       with_job(JudgeJob{},
                {"judge",
                 "Give verify's verdict to rates that you measured in any framework.",
@@ -256,10 +293,17 @@ std::vector<Command> simulator_commands() {
                 R"("token_similarity": 0.1}, ...]}. A trial is rms(output change) / lr.)"}),
       with_job(TrainJob{},
                {"train",
-                "Train the stacks to reverse a sequence, and say whether they learn or stall.",
+                "Train the stacks on your text or a toy task, and say whether they learn or stall.",
                 {"deepnorm-sim train --arch encdec -N 18 -M 18 --compare postln",
                  "deepnorm-sim train --arch encdec -N 500 -M 500 --base-layers 18",
+                 "deepnorm-sim train --arch decoder -M 24 --text book.txt --lr 1e-3",
                  "deepnorm-sim train --arch decoder -M 12 --scheme postln --warmup 100"}}),
+      with_job(SweepCommand{},
+               {"sweep",
+                "Train over a grid of learning rates and depths, to find the best and the highest.",
+                {"deepnorm-sim sweep --arch encoder --depths 4,16 --base-layers 4 --svg sweep.svg",
+                 "deepnorm-sim sweep --arch decoder -M 12 --text book.txt --lrs 3e-4,1e-3,3e-3 "
+                 "--compare preln"}}),
       with_job(VectorJob{},
                {"vector",
                 "Write weights, inputs and the right output, to test your own forward pass.",
@@ -269,7 +313,7 @@ std::vector<Command> simulator_commands() {
                 "Draw saved JSON results as one self-contained page.",
                 {"deepnorm-sim report verify.json train.json -o report.html",
                  "deepnorm-sim report verify.json --svg ladder.svg"},
-                "Results saved with --json from measure, verify, merge, judge or train."}),
+                "Results saved with --json from measure, verify, merge, judge, train or sweep."}),
       with_job(BackendsJob{},
                {"backends",
                 "List the back ends: which were built, which can run here, and why not.",

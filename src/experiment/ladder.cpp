@@ -76,8 +76,20 @@ std::uint64_t point_key(std::uint64_t seed, const Model& model) {
 
 std::vector<std::int64_t> trials_of_shard(const ProbeResult& result, std::size_t series,
                                           std::size_t point, const Shard& shard) {
-  const std::int64_t trials = result.settings.trials;
-  const auto dealt = static_cast<std::int64_t>(point * result.series.size() + series) * trials;
+  return dealt_to(shard, static_cast<std::int64_t>(point * result.series.size() + series),
+                  result.settings.trials);
+}
+
+void require_shard(const std::optional<Shard>& shard) {
+  if (!shard || (shard->index >= 1 && shard->index <= shard->count && shard->count <= max_trials))
+    return;
+  throw InputError(fmt::format("--shard is {}/{}. Give i/n, with i from 1 to n, and n up to {}.",
+                               shard->index, shard->count, max_trials));
+}
+
+std::vector<std::int64_t> dealt_to(const Shard& shard, std::int64_t points_before,
+                                   std::int64_t trials) {
+  const std::int64_t dealt = points_before * trials;
   std::vector<std::int64_t> own;
   for (std::int64_t trial = (shard.index - 1 - dealt % shard.count + shard.count) % shard.count;
        trial < trials; trial += shard.count) {

@@ -15,8 +15,12 @@ ProbeResult plan_probe(ProbeSettings settings, bool is_verification);
 /// independent. Schemes share them, which sharpens a comparison.
 std::uint64_t point_key(std::uint64_t seed, const Model& model);
 
-/// A shard's trials of one point. Trials are dealt in turn, so each shard gets its part of every
-/// depth.
+/// Throws InputError if it is out of range.
+void require_shard(const std::optional<Shard>& shard);
+/// A shard's part of a point with this many trials. They are dealt in turn, so each shard gets its
+/// part of every depth.
+std::vector<std::int64_t> dealt_to(const Shard& shard, std::int64_t points_before,
+                                   std::int64_t trials);
 std::vector<std::int64_t> trials_of_shard(const ProbeResult& result, std::size_t series,
                                           std::size_t point, const Shard& shard);
 

@@ -8,8 +8,10 @@
 
 #include "deepnorm/error.hpp"
 #include "experiment/ladder.hpp"
+#include "experiment/starting_rate.hpp"
 #include "experiment/statistics.hpp"
 #include "support/text.hpp"
+#include "theory/optimizers.hpp"
 
 namespace deepnorm {
 namespace {
@@ -81,12 +83,22 @@ std::string doubt_about(const JsonField& field, const Point& point,
   }
   if (point.rate() == 0)
     return fmt::format("At {} layers, a step did not move the output.", layers);
+  // Layer drop leaves out fewer than that.
+  if (const auto share = field.optional("moved_share"); share && share->number() <= 0.5) {
+    return fmt::format(
+        "At {} layers, the step reached only {:.0f}% of the sublayers. The others are frozen, in "
+        "no "
+        "group, or cut off from the gradient, so the rate is not that of the whole stack.",
+        layers, 100 * share->number());
+  }
   const std::optional<JsonField> larger = field.optional("larger_step_trials");
   if (!larger) return {};
   std::vector<double> logs;
   for (const JsonField& rate : larger->items()) logs.push_back(std::log(read_rate(rate)));
   const double ratio = std::exp(mean(logs)) / point.rate();
-  if (!(ratio > linear_within || ratio < 1 / linear_within)) return {};
+  if (logs.empty() || !std::isfinite(point.rate())) return {};
+  if (!std::isfinite(ratio)) return fmt::format("At {} layers, a larger step blew up.", layers);
+  if (ratio <= linear_within && ratio >= 1 / linear_within) return {};
   return fmt::format(
       "At {} layers, a larger step gave {:.2g} times the rate. The output is not smooth in the "
       "weights, or it is noisy, so the rate is not reliable.",
@@ -126,6 +138,7 @@ OutsideRates read_outside_rates(const JsonField& document, bool with_verdict) {
   }
   OutsideRates rates{.series = {{.scheme = {.name = text_at("name", "your model")}}, {}},
                      .about = text_at("about", "")};
+  rates.optimizer = optimizer_in(text_at("optimizer", ""));
   std::map<std::int64_t, JsonField> by_depth;
   for (const JsonField& field : list.items()) {
     if (by_depth.emplace(field["layers"].whole(1, max_layers), field).second) continue;
@@ -139,11 +152,15 @@ OutsideRates read_outside_rates(const JsonField& document, bool with_verdict) {
   for (const auto& [layers, field] : by_depth) {
     // A mistyped token_similarity would pass a collapsed stack.
     field.allow_only({"layers", "trials", "token_similarity", "encoder_token_similarity", "N", "M",
-                      "sublayers", "branch_share", "larger_step_trials"});
+                      "sublayers", "branch_share", "moved_share", "larger_step_trials"});
     rates.series.points.push_back(read_point(field, static_cast<std::int64_t>(least)));
     rates.details.push_back(read_details(field));
-    if (rates.doubt.empty())
-      rates.doubt = doubt_about(field, rates.series.points.back(), rates.details.back());
+    const Point& point = rates.series.points.back();
+    const std::string doubt = doubt_about(field, point, rates.details.back());
+    if (rates.doubt.empty()) rates.doubt = doubt;
+    if (doubt.empty() && point.token_similarity() && rates.optimizer &&
+        starting_rule(*rates.optimizer).is_supported)
+      rates.details.back().starting_learning_rate = rate_by_rule(point, *rates.optimizer);
   }
   if (with_verdict) rates.series.judgement = verdict_on(rates);
   return rates;

@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "backend/backend.hpp"
-#include "deepnorm/training.hpp"
+#include "support/names.hpp"
 
 namespace deepnorm {
 namespace {
@@ -12,10 +12,18 @@ namespace {
 /// (token + position)/√2 has variance 1.
 const double embedding_scale = std::sqrt(0.5);
 
-void upload_one_hot(Backend& backend, const Matrix& out, const std::vector<int>& rows) {
-  std::vector<double> values(out.rows * out.columns);
-  for (Index column = 0; column < out.columns; ++column) {
-    if (rows[column] != ReversalBatch::unscored) values[rows[column] * out.columns + column] = 1;
+constexpr Index groups = PerGroup<int>{}.values.size();
+
+/// `rows_of(run)` gives the row of each column's 1.
+template <class Rows>
+void upload_one_hot(Backend& backend, const Matrix& out, Rows rows_of) {
+  std::vector<double> values(out.trials * out.rows * out.columns);
+  for (Index run = 0; run < out.trials; ++run) {
+    const std::vector<int>& rows = rows_of(run);
+    for (Index column = 0; column < out.columns; ++column) {
+      if (rows[column] != Batch::unscored)
+        values[(run * out.rows + rows[column]) * out.columns + column] = 1;
+    }
   }
   backend.upload(out, values.data());
 }
@@ -23,21 +31,22 @@ void upload_one_hot(Backend& backend, const Matrix& out, const std::vector<int>&
 }  // namespace
 
 Trainer::Trainer(Arena& arena, const Network& network, Optimizer optimizer, Trained trained,
-                 const TrainerLayout& layout)
+                 Index symbols, const TrainerLayout& layout)
     : network_(network),
       optimizer_(optimizer),
       rule_(rule_of(optimizer)),
       trained_(trained),
       weights_(arena, network),
       passes_(arena, network, layout.tape, layout.slices),
-      head_(arena, task_symbols, network.dimensions()),
-      head_tensor_(with_moments(arena, head_.weight)) {
+      head_(arena, symbols, network.dimensions()),
+      head_tensor_(with_moments(arena, head_.weight)),
+      rates_(layout.has_rate_for_each ? arena.take(1, 2 * groups + 1) : Matrix{}) {
   for (int i = 0; i < rule_.moments; ++i) moments_[i].emplace(arena, network);
   const Dimensions& d = network.dimensions();
   Index largest = network.largest_module();
   for (const Side side : network.sides()) {
     for (const bool is_position : {false, true}) {
-      const Index entries = is_position ? d.sequence_length : task_symbols + 1;
+      const Index entries = is_position ? d.sequence_length : symbols + 1;
       embeddings_.push_back({side, is_position,
                              with_moments(arena, arena.take(d.shape.width, entries)),
                              arena.take(entries, d.tokens())});
@@ -107,17 +116,22 @@ void Trainer::initialize(const TaskRunner& tasks, const RandomStream& run, const
     const TaskTensor name = embedding.is_position ? TaskTensor::positions : TaskTensor::input;
     backend.draw_normal(embedding.table.value, stream_for(run, name, embedding.side), 1);
     clear_moments(embedding.table);
-    if (embedding.is_position) upload_one_hot(backend, embedding.one_hot, places);
+    if (embedding.is_position)
+      upload_one_hot(
+          backend, embedding.one_hot, [&](Index) -> const auto& { return places; });
   }
 }
 
-const Matrix& Trainer::evaluate(const TaskRunner& tasks, const ReversalBatch& batch,
+const Matrix& Trainer::evaluate(const TaskRunner& tasks, const std::vector<Batch>& batches,
                                 const SlicedPasses::Visit& visit, const Pause& pause) {
   Backend& backend = tasks.own;
   for (const Embedding& embedding : embeddings_) {
     const Matrix& input = passes_.inputs[embedding.side];
     if (!embedding.is_position) {
-      upload_one_hot(backend, embedding.one_hot, batch.inputs[embedding.side]);
+      upload_one_hot(
+          backend, embedding.one_hot, [&](Index run) -> const auto& {
+            return batches[run].inputs[embedding.side];
+          });
     }
     backend.multiply(input, {.a = embedding.table.value,
                              .b = embedding.one_hot,
@@ -128,12 +142,31 @@ const Matrix& Trainer::evaluate(const TaskRunner& tasks, const ReversalBatch& ba
   return passes_.output;
 }
 
-double Trainer::score(Backend& backend, const ReversalBatch& batch) {
-  upload_one_hot(backend, head_.targets, batch.answers);
-  const Index unscored = std::count(batch.answers.begin(), batch.answers.end(), batch.unscored);
+std::vector<double> Trainer::score(Backend& backend, const std::vector<Batch>& batches) {
+  upload_one_hot(
+      backend, head_.targets, [&](Index run) -> const auto& { return batches[run].answers; });
+  const std::vector<int>& answers = batches.front().answers;
   head_.score(backend, passes_.output_cotangent, passes_.output,
-              std::ssize(batch.answers) - unscored);
-  return values_of(backend, head_.loss).front();
+              std::ssize(answers) - std::count(answers.begin(), answers.end(), Batch::unscored));
+  return values_of(backend, head_.loss);
+}
+
+Matrix Trainer::rate_for(std::optional<Side> side, Group group) const {
+  if (rates_.absent()) return {};
+  return rates_.block(
+      0, side ? static_cast<Index>(*side) * groups + static_cast<Index>(group) : 2 * groups, 1, 1);
+}
+
+void Trainer::upload_rates(Backend& backend, const std::vector<double>& learning_rates) const {
+  std::vector<double> values;
+  for (const double rate : learning_rates) {
+    for (const Side side : both_sides) {
+      for (const Group group : every<Group>())
+        values.push_back(-rate * network_.constants(side).lr_multiplier[optimizer_][group]);
+    }
+    values.push_back(-rate);
+  }
+  backend.upload(rates_, values.data());
 }
 
 void Trainer::update_table(Backend& backend, const Tensor& table, Product gradient,
@@ -141,7 +174,8 @@ void Trainer::update_table(Backend& backend, const Tensor& table, Product gradie
   const Matrix buffer = buffers_.front().gradient.view(0, table.value.rows, table.value.columns);
   gradient.transpose_b = true;
   backend.multiply(buffer, gradient);
-  rule_.descend(backend, {table.value, buffer, table.moments, buffers_.front().scratch, step});
+  rule_.descend(backend, {table.value, buffer, table.moments, buffers_.front().scratch, step, false,
+                          rate_for({}, {})});
 }
 
 void Trainer::update_block(Backend& backend, const Buffers& buffers, const Block& block,
@@ -166,16 +200,20 @@ void Trainer::update_block(Backend& backend, const Buffers& buffers, const Block
       AdamStep scaled = step;
       scaled.learning_rate *= block.lr_multiplier(optimizer_, own.group[part]);
       scaled.epsilon = block.adam_epsilon(own.group[part]);
-      rule_.descend(backend, {tensor.value, gradient, tensor.moments, buffers.scratch, scaled,
-                              own.is_matrix(part)});
+      rule_.descend(
+          backend,
+          {tensor.value, gradient, tensor.moments, buffers.scratch, scaled, own.is_matrix(part),
+           rate_for(block.layer < 0 ? std::nullopt : std::optional(block.side), own.group[part])});
     }
   }
 }
 
-void Trainer::descend(const TaskRunner& tasks, std::int64_t step, double learning_rate,
+void Trainer::descend(const TaskRunner& tasks, std::int64_t step,
+                      const std::vector<double>& learning_rates,
                       const std::function<Matrix(const Block&)>& gradient_squares,
                       const Pause& pause) {
-  AdamStep plain{.learning_rate = learning_rate};
+  if (!rates_.absent()) upload_rates(tasks.own, learning_rates);
+  AdamStep plain{.learning_rate = learning_rates.front()};
   plain.first_correction = 1 / (1 - std::pow(plain.first_decay, static_cast<double>(step)));
   plain.second_correction = 1 / (1 - std::pow(plain.second_decay, static_cast<double>(step)));
   update_table(tasks.own, head_tensor_, {.a = head_.logit_cotangents, .b = passes_.output}, plain);

@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "experiment/reversal_task.hpp"
+#include "experiment/task.hpp"
 #include "model/head.hpp"
 #include "model/optimizer.hpp"
 #include "model/sliced_passes.hpp"
@@ -17,26 +17,31 @@ struct TrainerLayout {
   /// The parts of the batch, and the most threads that update blocks at once.
   Index slices = 1;
   int threads = 1;
+  /// The arena's trials are runs with their own learning rates. Unlike the rest, this rounds
+  /// differently, so a back end has it always or never.
+  bool has_rate_for_each = false;
 };
 
-/// A network with embeddings, a head and an optimizer's state.
+/// A network with embeddings, a head and an optimizer's state. The arena may hold several runs, and
+/// a batch, a loss or a learning rate is then given for each.
 class Trainer {
  public:
   using Pause = SlicedPasses::Pause;
 
-  Trainer(Arena& arena, const Network& network, Optimizer optimizer, Trained trained,
+  Trainer(Arena& arena, const Network& network, Optimizer optimizer, Trained trained, Index symbols,
           const TrainerLayout& layout);
 
   void initialize(const TaskRunner& tasks, const RandomStream& run, const Pause& pause);
   /// The forward pass alone. Returns the last stack's output, [feature][token].
-  const Matrix& evaluate(const TaskRunner& tasks, const ReversalBatch& batch,
+  const Matrix& evaluate(const TaskRunner& tasks, const std::vector<Batch>& batches,
                          const SlicedPasses::Visit& visit, const Pause& pause);
   /// The mean loss of the batch that evaluate() was last given.
-  double score(Backend& backend, const ReversalBatch& batch);
+  std::vector<double> score(Backend& backend, const std::vector<Batch>& batches);
   /// After score(): the backward pass, which updates the blocks as it goes. `gradient_squares`,
   /// called on any thread, names a 1 × 1 matrix to add a block's squared gradient to, or an absent
   /// one.
-  void descend(const TaskRunner& tasks, std::int64_t step, double learning_rate,
+  void descend(const TaskRunner& tasks, std::int64_t step,
+               const std::vector<double>& learning_rates,
                const std::function<Matrix(const Block&)>& gradient_squares, const Pause& pause);
 
   /// Every parameter: the blocks', and each table outside them.
@@ -67,6 +72,9 @@ class Trainer {
 
   Tensor with_moments(Arena& arena, const Matrix& value) const;
   Tensor tensor_of(Backend& backend, const Block& block, int module, Part part);
+  /// For Trainer::rates_. A final norm, the embeddings and the head have no side.
+  [[nodiscard]] Matrix rate_for(std::optional<Side> side, Group group) const;
+  void upload_rates(Backend& backend, const std::vector<double>& learning_rates) const;
   void initialize_block(Backend& backend, const Block& block, const RandomStream& run);
   void update_block(Backend& backend, const Buffers& buffers, const Block& block,
                     const AdamStep& step, const Matrix& squares);
@@ -84,6 +92,9 @@ class Trainer {
   Tensor head_tensor_;
   std::vector<Embedding> embeddings_;
   std::vector<Buffers> buffers_;
+  /// With a rate for each run: one row of their negatives, by side and group, and then the plain
+  /// one.
+  Matrix rates_;
 };
 
 }  // namespace deepnorm

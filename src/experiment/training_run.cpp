@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 
 #include "backend/philox.hpp"
@@ -11,30 +12,192 @@
 #include "experiment/statistics.hpp"
 
 namespace deepnorm {
+namespace {
 
-double TrainingRun::final_loss() const {
-  return mean({losses.end() - std::min<std::ptrdiff_t>(10, std::ssize(losses)), losses.end()});
+/// The steps so far, each counted by its share of the full learning rate.
+double full_steps(const TrainingSettings& settings, std::int64_t steps) {
+  const auto warm = static_cast<double>(std::min(steps, settings.warmup));
+  return warm * warm / 2 / static_cast<double>(std::max<std::int64_t>(settings.warmup, 1)) +
+         static_cast<double>(steps) - warm;
 }
+
+/// Of the `count` losses before the last `skipped`.
+double recent_mean(const std::vector<double>& losses, std::ptrdiff_t count,
+                   std::ptrdiff_t skipped = 0) {
+  const auto end = losses.end() - skipped;
+  return mean({end - std::min(count, end - losses.begin()), end});
+}
+
+class GroupTraining {
+ public:
+  GroupTraining(std::span<TrainingRun> runs, const RunGroup& group, Arena& arena,
+                const TrainerLayout& layout, const TaskRunner& tasks,
+                const std::function<void(double)>& advance)
+      : runs_(runs),
+        group_(group),
+        tasks_(tasks),
+        advance_(advance),
+        trainer_(arena, group.network, settings_.simulation.optimizer, settings_.simulation.trained,
+                 symbols_of(settings_), layout) {
+    if (!group.is_sweep) recorder_.emplace(arena, group.network);
+    stream_.key = philox::subkey(settings_.simulation.seed, 0);
+  }
+
+  void run() {
+    trainer_.initialize(tasks_, stream_, may_stop_);
+    if (recorder_) {
+      runs_.front().stations = recorder_->stations();
+      recorder_->keep_first_output(tasks_.own, evaluate(batches_for(0)));
+    }
+    std::int64_t step = 1;
+    for (; step <= settings_.steps && take_step(step); ++step) end_runs(step);
+    advance_(static_cast<double>(settings_.steps + 1 - step) /
+             static_cast<double>(settings_.steps));
+  }
+
+ private:
+  [[nodiscard]] std::vector<Batch> batches_for(std::int64_t step) const {
+    const std::uint64_t key = stream_for(stream_, TaskTensor::labels).key;
+    std::vector<Batch> batches;
+    for (std::uint32_t run = 0; run < runs_.size(); ++run) {
+      const std::uint32_t trial =
+          (stream_.first_trial + run * stream_.trial_step) % stream_.trial_period;
+      batches.push_back(group_.task.batch(trial == 0 ? key : philox::subkey(key, trial), step));
+    }
+    return batches;
+  }
+
+  const Matrix& evaluate(const std::vector<Batch>& batches, bool records = false) {
+    const auto note = [&](const Frame& frame, Index first_token) {
+      if (records) recorder_->note_norm_input(frame, first_token);
+    };
+    return trainer_.evaluate(tasks_, batches, note, may_stop_);
+  }
+
+  [[nodiscard]] bool have_all_ended() const {
+    return std::all_of(runs_.begin(), runs_.end(),
+                       [](const TrainingRun& run) { return run.diagnosis; });
+  }
+
+  /// Returns false if there is no run left to take it. One that has ended is carried along.
+  bool take_step(std::int64_t step) {
+    if (have_all_ended()) return false;
+    const bool records = recorder_ && is_snapshot_step(step, settings_.steps);
+    if (records) recorder_->begin(tasks_.own);
+    const std::vector<Batch> batches = batches_for(step);
+    evaluate(batches, records);
+    const std::vector<double> losses = trainer_.score(tasks_.own, batches);
+    for (std::size_t i = 0; i < runs_.size(); ++i) {
+      if (runs_[i].diagnosis) continue;
+      runs_[i].losses.push_back(losses[i]);
+      if (std::isfinite(losses[i])) continue;
+      runs_[i].diverged_at = step;
+      runs_[i].diagnosis = Diagnosis::diverged;
+    }
+    if (have_all_ended()) return false;
+    std::vector<double> rates = group_.learning_rates;
+    for (double& rate : rates)
+      rate *= static_cast<double>(step) / static_cast<double>(std::max(step, settings_.warmup));
+    trainer_.descend(
+        tasks_, step, rates,
+        [&](const Block& block) { return records ? recorder_->gradient_squares(block) : Matrix{}; },
+        [&](Index begin, Index end) {
+          advance_(static_cast<double>(end - begin) /
+                   static_cast<double>(group_.network.blocks() * settings_.steps));
+        });
+    if (records)
+      runs_.front().snapshots.push_back(
+          recorder_->finish(tasks_.own, step, evaluate(batches_for(0))));
+    return true;
+  }
+
+  /// The first step, from halfway on, at which a stall can be told.
+  [[nodiscard]] bool is_checkpoint(std::int64_t step) const {
+    const auto is_late = [&](std::int64_t at) {
+      return 2 * at >= settings_.steps && full_steps(settings_, at) >= least_steps_to_stall;
+    };
+    return group_.is_sweep && yardstick_.is_learnable && is_late(step) && !is_late(step - 1);
+  }
+
+  /// It does no better than chance, and has stopped falling.
+  [[nodiscard]] bool is_hopeless(const TrainingRun& run) const {
+    constexpr std::ptrdiff_t window = 50;
+    const double recent = recent_mean(run.losses, window);
+    return recent > 0.98 * group_.task.training_chance &&
+           recent > 0.99 * recent_mean(run.losses, window, window);
+  }
+
+  std::vector<double> held_out_losses() {
+    std::vector<double> means(runs_.size());
+    for (const Batch& batch : group_.task.held_out) {
+      const std::vector<Batch> batches(runs_.size(), batch);
+      evaluate(batches);
+      const std::vector<double> losses = trainer_.score(tasks_.own, batches);
+      for (std::size_t i = 0; i < means.size(); ++i)
+        means[i] += losses[i] / static_cast<double>(group_.task.held_out.size());
+    }
+    return means;
+  }
+
+  void end_runs(std::int64_t step) {
+    const bool is_last = step == settings_.steps;
+    if (!is_last && !is_checkpoint(step)) return;
+    std::vector<double> held_out;
+    for (std::size_t i = 0; i < runs_.size(); ++i) {
+      TrainingRun& run = runs_[i];
+      if (run.diagnosis || !(is_last || is_hopeless(run))) continue;
+      if (group_.task.text && held_out.empty()) held_out = held_out_losses();
+      const double loss = group_.task.text ? held_out[i] : run.training_loss();
+      if (!is_last && loss <= yardstick_.stalled_above) continue;
+      if (group_.task.text) run.held_out_loss = loss;
+      run.diagnosis = diagnose(loss, settings_, yardstick_);
+    }
+  }
+
+  std::span<TrainingRun> runs_;
+  const RunGroup& group_;
+  const TrainingSettings& settings_ = group_.settings;
+  Yardstick yardstick_ = yardstick_of(group_.task.text);
+  RandomStream stream_ = group_.trials;
+  const TaskRunner& tasks_;
+  const std::function<void(double)>& advance_;
+  Trainer::Pause may_stop_ = [this](Index, Index) { advance_(0); };
+  Trainer trainer_;
+  std::optional<Recorder> recorder_;
+};
+
+}  // namespace
+
+double TrainingRun::training_loss() const { return recent_mean(losses, 10); }
+
+double TrainingRun::final_loss() const { return held_out_loss.value_or(training_loss()); }
 
 double TrainingRun::first_update() const {
   return snapshots.empty() ? std::numeric_limits<double>::quiet_NaN() : snapshots.front().update;
 }
 
-bool can_show_stall(const TrainingSettings& settings) {
-  // The steps, each counted by its share of the full learning rate.
-  const auto warm = static_cast<double>(std::min(settings.steps, settings.warmup));
-  const double during =
-      warm * warm / 2 / static_cast<double>(std::max<std::int64_t>(settings.warmup, 1));
-  return during + static_cast<double>(settings.steps) - warm >= least_steps_to_stall;
+// A run that has solved the reversal ends near 0, and a stalled one wanders around chance, so a
+// tenth of chance sets each apart. On text, byte pairs alone reach about 0.75 of chance, and a
+// stalled run ends within 2% of it or above. A uniform guess never loses twice its logarithm.
+Yardstick yardstick_of(const std::optional<TextFacts>& text) {
+  const double uniform = std::log(static_cast<double>(text ? byte_values : task_symbols));
+  if (!text) return {uniform, 0.1 * uniform, 0.9 * uniform, 2 * uniform};
+  const double chance = text->frequency_loss;
+  return {chance, 0.9 * chance, 0.98 * chance, 2 * uniform,
+          text->pair_loss < 0.95 * chance && chance > 0.1};
 }
 
-/// A run that has solved the task ends near 0, and a stalled one wanders around chance, so a tenth
-/// of chance sets each apart. A uniform guess never does worse than chance, let alone twice.
-Diagnosis diagnose(double final_loss, const TrainingSettings& settings) {
-  const double share = final_loss / chance_loss();
-  if (share < 0.1) return Diagnosis::learned;
-  if (share <= 0.9 || (share <= 2 && !can_show_stall(settings))) return Diagnosis::learning;
-  return share <= 2 ? Diagnosis::stalled : Diagnosis::diverged;
+bool can_show_stall(const TrainingSettings& settings, const Yardstick& yardstick) {
+  return yardstick.is_learnable && full_steps(settings, settings.steps) >= least_steps_to_stall;
+}
+
+Diagnosis diagnose(double final_loss, const TrainingSettings& settings,
+                   const Yardstick& yardstick) {
+  if (!(final_loss <= yardstick.diverged_above)) return Diagnosis::diverged;
+  if (final_loss < yardstick.learned_below) return Diagnosis::learned;
+  const bool has_stalled =
+      final_loss > yardstick.stalled_above && can_show_stall(settings, yardstick);
+  return has_stalled ? Diagnosis::stalled : Diagnosis::learning;
 }
 
 void require_trainable(const TrainingSettings& settings) {
@@ -42,62 +205,22 @@ void require_trainable(const TrainingSettings& settings) {
   if (settings.steps < 1 || settings.steps > max_steps || settings.warmup < 0) {
     throw InputError(fmt::format("--steps must be 1 to {}, and --warmup 0 or more.", max_steps));
   }
+  if (settings.trial < 0 || settings.trial >= max_trials)
+    throw InputError(fmt::format("--trial must be 0 to {}.", max_trials - 1));
   validate_learning_rate(settings.learning_rate);
 }
 
-Network training_network(Simulation simulation, const Model& model, const Recipe& recipe) {
-  simulation.sequence_length = stack_sequence_length(model.arch(), simulation.sequence_length);
+Network training_network(const TrainingSettings& settings, const Model& model,
+                         const Recipe& recipe) {
+  Simulation simulation = settings.simulation;
+  simulation.sequence_length = stack_sequence_length(settings);
   return network_of(simulation, model, recipe);
 }
 
-void train_one(TrainingRun& run, const TrainingSettings& settings, Arena& arena,
-               const TrainerLayout& layout, const TaskRunner& tasks,
-               const std::function<void(double)>& advance) {
-  const Simulation& simulation = settings.simulation;
-  const Network network = training_network(simulation, simulation.model, run.recipe);
-  Backend& backend = tasks.own;
-  Trainer trainer(arena, network, simulation.optimizer, simulation.trained, layout);
-  const Recorder recorder(arena, network);
-  run.stations = recorder.stations();
-
-  const RandomStream stream{.key = philox::subkey(simulation.seed, 0)};
-  const auto batch_for = [&](std::int64_t step) {
-    return reversal_batch(simulation.model.arch(), simulation.batch, simulation.sequence_length,
-                          stream_for(stream, TaskTensor::labels).key, step);
-  };
-  const auto may_stop = [&](Index, Index) { advance(0); };
-  const auto fixed_output = [&] {
-    return trainer.evaluate(
-        tasks, batch_for(0), [](const Frame&, Index) {}, may_stop);
-  };
-  trainer.initialize(tasks, stream, may_stop);
-  recorder.keep_first_output(backend, fixed_output());
-
-  for (std::int64_t step = 1; step <= settings.steps; ++step) {
-    const bool records = is_snapshot_step(step, settings.steps);
-    if (records) recorder.begin(backend);
-    const ReversalBatch batch = batch_for(step);
-    const auto note = [&](const Frame& frame, Index first_token) {
-      if (records) recorder.note_norm_input(frame, first_token);
-    };
-    trainer.evaluate(tasks, batch, note, may_stop);
-    run.losses.push_back(trainer.score(backend, batch));
-    if (!std::isfinite(run.losses.back())) {
-      run.diverged_at = step;
-      break;
-    }
-    const double warmed =
-        static_cast<double>(step) / static_cast<double>(std::max(step, settings.warmup));
-    trainer.descend(
-        tasks, step, settings.learning_rate * warmed,
-        [&](const Block& block) { return records ? recorder.gradient_squares(block) : Matrix{}; },
-        [&](Index begin, Index end) {
-          advance(static_cast<double>(end - begin) /
-                  static_cast<double>(network.blocks() * settings.steps));
-        });
-    if (records) run.snapshots.push_back(recorder.finish(backend, step, fixed_output()));
-  }
-  run.diagnosis = diagnose(run.final_loss(), settings);
+void train_group(std::span<TrainingRun> runs, const RunGroup& group, Arena& arena,
+                 const TrainerLayout& layout, const TaskRunner& tasks,
+                 const std::function<void(double)>& advance) {
+  GroupTraining(runs, group, arena, layout, tasks, advance).run();
 }
 
 }  // namespace deepnorm

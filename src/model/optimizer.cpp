@@ -49,8 +49,13 @@ OptimizerRule rule_of(Optimizer optimizer) {
 }
 
 void OptimizerRule::descend(Backend& backend, const TensorStep& step) const {
-  if (fused != nullptr) return fused(backend, step);
+  if (fused != nullptr && step.rate.absent()) return fused(backend, step);
   if (direct != nullptr) direct(backend, step);
+  if (!step.rate.absent()) {
+    const Index size = step.tensor.rows * step.tensor.columns;
+    const Matrix row = step.tensor.view(0, 1, size);
+    return backend.scale_rows(row, step.gradient.view(0, 1, size), step.rate, {}, row);
+  }
   backend.combine(step.tensor, -step.adam.learning_rate, step.gradient, 1, step.tensor);
 }
 

@@ -29,6 +29,8 @@ struct TensorStep {
   AdamStep adam{};
   /// Not a vector, an embedding or the head.
   bool is_hidden_matrix = false;
+  /// 1 × 1. If it is there, it is minus the learning rate of each trial, in place of `adam`'s.
+  Matrix rate{};
 };
 
 /// An optimizer's arithmetic, for the probe and the trainer alike.

@@ -4,6 +4,7 @@
 
 #include "experiment/ladder.hpp"
 #include "experiment/simulation.hpp"
+#include "experiment/sweep_grid.hpp"
 #include "experiment/training_run.hpp"
 #include "runtime/engine.hpp"
 
@@ -65,8 +66,19 @@ double estimated_seconds(const TrainingSettings& settings, const Execution& exec
   const Simulation& s = settings.simulation;
   double work = 0;
   for (const Recipe& recipe : s.recipes)
-    work += multiply_adds(training_network(s, s.model, recipe), s.optimizer, 4, max_ffn);
+    work += multiply_adds(training_network(settings, s.model, recipe), s.optimizer, 4, max_ffn);
   return seconds_for(work * static_cast<double>(settings.steps), execution);
+}
+
+double estimated_seconds(const SweepSettings& settings, const Execution& execution) {
+  double seconds = 0;
+  const SweepResult plan = plan_sweep(settings);
+  for (const SweepPoint& point : plan.series.front().points) {
+    TrainingSettings own = settings.training;
+    own.simulation.model = point.model;
+    seconds += estimated_seconds(own, execution) * static_cast<double>(point.runs.size());
+  }
+  return seconds;
 }
 
 }  // namespace deepnorm

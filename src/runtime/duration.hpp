@@ -1,6 +1,6 @@
 #pragma once
 
-#include "deepnorm/training.hpp"
+#include "deepnorm/sweep.hpp"
 
 namespace deepnorm {
 
@@ -9,5 +9,6 @@ namespace deepnorm {
 double estimated_seconds(const ProbeSettings& settings, bool is_verification,
                          const Execution& execution);
 double estimated_seconds(const TrainingSettings& settings, const Execution& execution);
+double estimated_seconds(const SweepSettings& settings, const Execution& execution);
 
 }  // namespace deepnorm

@@ -1,11 +1,8 @@
 #include "deepnorm/probe.hpp"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <array>
 
-#include "deepnorm/error.hpp"
 #include "experiment/ladder.hpp"
 #include "experiment/simulation.hpp"
 #include "experiment/step_probe.hpp"
@@ -171,10 +168,7 @@ class ProbeRun {
 
 ProbeResult run_probe(ProbeResult result, const Execution& execution, const Progress& progress,
                       std::optional<Shard> shard) {
-  if (shard && (shard->index < 1 || shard->index > shard->count || shard->count > max_trials)) {
-    throw InputError(fmt::format("--shard is {}/{}. Give i/n, with i from 1 to n, and n up to {}.",
-                                 shard->index, shard->count, max_trials));
-  }
+  require_shard(shard);
   result.precision = execution.precision;
   result.shard = shard;
   result.partial = !ProbeRun(result, execution).run(progress);

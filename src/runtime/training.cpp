@@ -3,46 +3,23 @@
 #include <algorithm>
 
 #include "experiment/training_run.hpp"
-#include "runtime/budget.hpp"
-#include "runtime/engine.hpp"
+#include "runtime/training_memory.hpp"
 #include "runtime/workers.hpp"
 
 namespace deepnorm {
 namespace {
 
-double training_arena(const Simulation& simulation, const Network& network,
-                      const TrainerLayout& layout) {
-  Arena counter;
-  const Trainer trainer(counter, network, simulation.optimizer, simulation.trained, layout);
-  const Recorder recorder(counter, network);
-  return counter.size();
-}
-
-/// The elements of the largest scheme's run.
-double job_size(const Simulation& simulation, const Engine& engine, const TrainerLayout& layout) {
-  double most = 0;
-  for (const Recipe& recipe : simulation.recipes) {
-    const Network network = training_network(simulation, simulation.model, recipe);
-    // The host also builds the one-hot inputs, in doubles.
-    const Dimensions& d = network.dimensions();
-    const auto one_hot = 2 * static_cast<double>(d.tokens() * (d.sequence_length + task_symbols));
-    most = std::max(most, training_arena(simulation, network, layout) +
-                              beside_arena(network, engine) + one_hot);
-  }
-  return most;
-}
-
 /// A narrow model's kernels are too small to share, so its threads take slices of the batch.
-TrainerLayout fastest_layout(const Simulation& simulation, const Engine& engine) {
+TrainerLayout fastest_layout(const TrainingSettings& settings, const Engine& engine) {
+  const Simulation& simulation = settings.simulation;
   constexpr std::int64_t shareable_product = 4'000'000;  // Multiply-adds: tens of microseconds.
   constexpr std::int64_t least_slice_tokens = 16;        // The widest vector.
-  const std::int64_t tokens =
-      simulation.batch * stack_sequence_length(simulation.model.arch(), simulation.sequence_length);
+  const std::int64_t tokens = simulation.batch * stack_sequence_length(settings);
   const int threads = std::min(engine.used.threads, usable_cores());
   if (engine.used.kind != BackendKind::simd || threads == 1 ||
       simulation.shape.width * simulation.shape.width * std::min<std::int64_t>(tokens, 64) >=
           shareable_product) {
-    return {};
+    return {.has_rate_for_each = engine.batches_trials};
   }
   const std::int64_t slices = std::min(
       {threads / std::ssize(simulation.recipes), simulation.batch, tokens / least_slice_tokens});
@@ -55,25 +32,25 @@ TrainingResult train(const TrainingSettings& settings, const Execution& executio
                      const Progress& progress) {
   require_trainable(settings);
   const Simulation& simulation = settings.simulation;
-  constexpr double bytes_for_each_loss = 100;
+  const std::unique_ptr<Task> task = task_of(settings);
   const Budget budget(
       execution,
-      {simulation,
-       [](const Simulation& s, const Engine& e) { return job_size(s, e, {Tape::slots}); },
-       bytes_for_each_loss * static_cast<double>(settings.steps * simulation.recipes.size()),
-       "--steps"});
+      training_need(settings, static_cast<double>(settings.steps * simulation.recipes.size())));
   const Engine& engine = budget.engine();
-  TrainerLayout layout = fastest_layout(simulation, engine);
-  if (job_size(simulation, engine, layout) > budget.share(1)) layout = {Tape::slots};
+  TrainerLayout layout = fastest_layout(settings, engine);
+  if (training_job_size(settings, engine, layout) > budget.share(1))
+    layout = {Tape::slots, 1, 1, engine.batches_trials};
   WorkerPlan workers{
-      budget.workers(simulation.recipes.size(), job_size(simulation, engine, layout))};
+      budget.workers(simulation.recipes.size(), training_job_size(settings, engine, layout))};
   for (const Recipe& recipe : simulation.recipes) {
-    const Network network = training_network(simulation, simulation.model, recipe);
-    workers.elements = std::max(workers.elements, training_arena(simulation, network, layout));
+    const Network network = training_network(settings, simulation.model, recipe);
+    workers.elements = std::max(workers.elements, training_arena(settings, network, layout));
   }
 
-  TrainingResult result{
-      .settings = settings, .precision = execution.precision, .backend = engine.used};
+  TrainingResult result{.settings = settings,
+                        .precision = execution.precision,
+                        .backend = engine.used,
+                        .text = task->text};
   for (const Recipe& recipe : simulation.recipes) result.runs.push_back({.recipe = recipe});
   result.partial = !run_jobs(
       engine, workers, result.runs.size(),
@@ -82,10 +59,17 @@ TrainingResult train(const TrainingSettings& settings, const Execution& executio
         std::vector<std::unique_ptr<Backend>> backends(layout.threads > 1 ? layout.threads : 0);
         for (auto& each : backends) each = engine.make(alone);
         Arena arena(worker.memory, static_cast<Index>(workers.elements), 1);
-        train_one(result.runs[job], settings, arena, layout,
-                  {worker.backend, &worker.pool, std::move(backends)}, [&](double share) {
-                    worker.advance(share / static_cast<double>(result.runs.size()));
-                  });
+        const Network network =
+            training_network(settings, simulation.model, result.runs[job].recipe);
+        const RunGroup group{settings,
+                             *task,
+                             network,
+                             {settings.learning_rate},
+                             {.first_trial = static_cast<std::uint32_t>(settings.trial)}};
+        train_group({&result.runs[job], 1}, group, arena, layout,
+                    {worker.backend, &worker.pool, std::move(backends)}, [&](double share) {
+                      worker.advance(share / static_cast<double>(result.runs.size()));
+                    });
       },
       progress);
   return result;

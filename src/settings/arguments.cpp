@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cctype>
 
 #include "deepnorm/error.hpp"
 #include "formats/files.hpp"
@@ -50,6 +51,7 @@ Arguments::Arguments(const Command& command, const Request& request, Listener li
     if (flag == command.flags.end())
       throw InputError(fmt::format("{} is no setting of {}.", in_quotes(given), command.name));
     if (flag->value.empty() && find_spelling({"false", "true"}, value, flag->name) == 0) continue;
+    if (flag->value.empty()) switches_.insert(flag->name);
     if (!values_.emplace(flag->name, value).second)
       throw InputError(flag->name + " is given more than once. Keep one.");
   }
@@ -71,6 +73,22 @@ JsonField Arguments::document() const {
 
 std::optional<std::string> Arguments::text(const std::string& flag) const {
   return has(flag) ? std::optional(values_.at(flag)) : std::nullopt;
+}
+
+std::string Arguments::words_without(const std::set<std::string>& left_out) const {
+  std::string words;
+  for (const auto& [flag, value] : values_) {
+    if (left_out.contains(flag)) continue;
+    const auto is_plain = [](unsigned char c) {
+      return std::isalnum(c) != 0 || c == '.' || c == '-' || c == '/' || c == ',';
+    };
+    words += ' ' + flag;
+    if (!switches_.contains(flag))
+      words +=
+          ' ' + (std::all_of(value.begin(), value.end(), is_plain) ? value
+                                                                   : printable(shell_word(value)));
+  }
+  return words;
 }
 
 void Arguments::forbid_together(const std::string& first, const std::string& second) const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <set>
 
 #include "deepnorm/command.hpp"
 #include "formats/model_config.hpp"
@@ -18,6 +19,8 @@ class Arguments {
   [[nodiscard]] JsonField document() const;
   [[nodiscard]] bool has(const std::string& flag) const { return values_.contains(flag); }
   [[nodiscard]] std::optional<std::string> text(const std::string& flag) const;
+  /// The flags as they would be typed again, each after a space.
+  [[nodiscard]] std::string words_without(const std::set<std::string>& left_out) const;
   /// Throws if both flags are given.
   void forbid_together(const std::string& first, const std::string& second) const;
 
@@ -44,6 +47,7 @@ class Arguments {
 
  private:
   std::map<std::string, std::string> values_;
+  std::set<std::string> switches_;
   std::vector<std::string> files_;
   std::string document_;
   std::vector<std::string> paths_;

@@ -83,7 +83,8 @@ std::vector<Flag> recipe_flags() {
            "; or a JSON scheme file. Default: deepnorm."},
       {"--exact", "", "Use the derived 0.8138 and 0.8689, not the paper's 0.81 and 0.87."},
       {"--base-layers", "L|N,M",
-       "The depth at which your learning rate is known to work. Scales each group's rate so "
+       "The depth at which your learning rate is known to work with the same scheme. Scales each "
+       "group's rate so "
        "that a step moves the model as far as it does there. In completep and depth-mup, it also "
        "sets the depth at which the branch multiplier is 1."},
       {"--alpha", "X", "Your own alpha, for a single stack."},

@@ -3,7 +3,7 @@
 // The settings that commands share. In each, a flag wins over --config.
 
 #include "deepnorm/plan.hpp"
-#include "deepnorm/training.hpp"
+#include "deepnorm/sweep.hpp"
 #include "settings/setting.hpp"
 
 namespace deepnorm {
@@ -37,5 +37,6 @@ Table batch_settings(Simulation& simulation);
 Table execution_settings(Execution& execution);
 Table probe_settings(ProbeSettings& probe, Execution& execution, bool is_verification);
 Table training_settings(TrainingSettings& training, Execution& execution);
+Table sweep_settings(SweepSettings& sweep, Execution& execution);
 
 }  // namespace deepnorm

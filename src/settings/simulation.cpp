@@ -31,6 +31,38 @@ Table simulation_settings(Simulation& s, bool is_verification) {
                       "The tensors that move: the matrices; their biases too; or the norms too.")});
 }
 
+/// It comes after the batch's settings, and changes their defaults.
+Setting text_setting(TrainingSettings& training) {
+  Setting text = added_later(
+      setting("text", training.text,
+              Kind<std::string>{"FILE", any_text("").parse, &JsonField::text, {{"type", "string"}}},
+              "Learn the bytes of this file, in 8 sequences of 32, or for an encoder 32 of 8. "
+              "Default: reverse random sequences."));
+  text.read = [&training](Arguments& arguments) {
+    training.text = arguments.text("--text");
+    if (!training.text) return;
+    arguments.will_read(*training.text);
+    Simulation& s = training.simulation;
+    // In longer sequences, a healthy encoder stays at chance for hundreds of steps.
+    if (s.model.arch() == Arch::encoder && !arguments.has("--batch")) s.batch = 32;
+    if (s.model.arch() != Arch::encoder && !arguments.has("--seq")) s.sequence_length = 32;
+  };
+  text.reproduce = [&training](Script& script) {
+    if (training.text) script.back() += " --text " + shell_word(*training.text);
+  };
+  return text;
+}
+
+/// What train and sweep share, around the settings of their `own`.
+Table run_settings(TrainingSettings& training, Execution& execution, std::vector<Setting> own) {
+  own.push_back(setting("steps", training.steps, whole("N", 1, max_steps), "Optimizer steps."));
+  own.push_back(setting("warmup", training.warmup, whole("N", 0, max_steps),
+                        "Steps over which the rate rises from 0."));
+  return simulation_settings(training.simulation, false) +
+         section("Experiment", {text_setting(training)}) + section("Experiment", std::move(own)) +
+         execution_settings(execution);
+}
+
 }  // namespace
 
 Table batch_settings(Simulation& s) {
@@ -72,13 +104,22 @@ Table probe_settings(ProbeSettings& probe, Execution& execution, bool is_verific
 }
 
 Table training_settings(TrainingSettings& training, Execution& execution) {
-  return simulation_settings(training.simulation, false) +
-         section("Experiment",
-                 {setting("lr", training.learning_rate, positive(), "The learning rate."),
-                  setting("steps", training.steps, whole("N", 1, max_steps), "Optimizer steps."),
-                  setting("warmup", training.warmup, whole("N", 0, max_steps),
-                          "Steps over which the rate rises from 0.")}) +
-         execution_settings(execution);
+  return run_settings(training, execution,
+                      {setting("lr", training.learning_rate, positive(), "The learning rate."),
+                       added_later(setting("trial", training.trial, whole("N", 0, max_trials - 1),
+                                           "Repeat this trial of a sweep, counted from 0."))});
+}
+
+Table sweep_settings(SweepSettings& sweep, Execution& execution) {
+  return run_settings(
+      sweep.training, execution,
+      {setting("depths", sweep.depths, list_of(layer_count()),
+               "The deeper stack's layers at each point. Default: the model's."),
+       setting(
+           "lrs", sweep.learning_rates, list_of(positive()),
+           "The learning rates. Default: seven around each point's starting rate, 3 times apart."),
+       setting("trials", sweep.trials, whole("N", 1, max_trials),
+               "Runs at each rate, with other weights and batches.")});
 }
 
 }  // namespace deepnorm

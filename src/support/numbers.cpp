@@ -48,6 +48,10 @@ std::optional<double> parse_bytes(std::string_view text) {
   return *count * std::pow(unit.size() == 1 ? 1000.0 : 1024.0, static_cast<double>(prefix + 1));
 }
 
+double rounded(double value, int digits) {
+  return parse_real(fmt::format("{:.{}e}", value, digits - 1)).value_or(value);
+}
+
 std::string bytes_text(double bytes) {
   constexpr std::array units{"B", "kB", "MB", "GB", "TB", "PB"};
   std::size_t unit = 0;

@@ -18,6 +18,9 @@ std::optional<double> parse_bytes(std::string_view text);
 /// The greater of two errors, where NaN is the greatest, so that it is never hidden.
 inline double worse(double a, double b) { return b > a || std::isnan(b) ? b : a; }
 
+/// A finite number to this many significant digits, as it would be typed.
+double rounded(double value, int digits);
+
 /// "1.5 GB".
 std::string bytes_text(double bytes);
 /// "42 s", "3 min 20 s".

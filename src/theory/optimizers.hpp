@@ -2,6 +2,7 @@
 
 #include "deepnorm/scheme.hpp"
 #include "support/names.hpp"
+#include "support/text.hpp"
 
 namespace deepnorm {
 
@@ -36,6 +37,15 @@ inline Spellings spellings(Optimizer) {
   return all;
 }
 inline std::string title_of(Optimizer optimizer) { return row_of(optimizer).title; }
+
+/// By the name of a class, such as FusedAdamW. One that joins Muon to Adam counts as Muon.
+inline std::optional<Optimizer> optimizer_in(std::string_view class_name) {
+  std::optional<Optimizer> found;
+  for (const Optimizer each : every<Optimizer>()) {
+    if (fold_name(class_name).find(name_of(each)) != std::string::npos) found = each;
+  }
+  return found;
+}
 
 /// How far a step on one group of a post-norm stack moves the output, up to a factor that does not
 /// depend on depth: K · β^beta · (α / branch multiplier)^alpha.

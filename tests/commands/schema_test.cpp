@@ -47,6 +47,8 @@ TEST_CASE("the schemas describe the settings as their tables do") {
   Simulation& s = probe.simulation;
   check_schema("probe", "/properties/settings/properties", probe_settings(probe, execution, true));
   check_schema("train", "/properties/settings/properties", training_settings(training, execution));
+  SweepSettings sweep{training};
+  check_schema("sweep", "/properties/settings/properties", sweep_settings(sweep, execution));
   check_schema("vector", "/properties",
                model_settings(s.model) + shape_settings(s, Size::small) + batch_settings(s));
 }

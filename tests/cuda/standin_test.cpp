@@ -1,6 +1,6 @@
 #include "backend/cuda/cuda.hpp"
 #include "cuda_runtime.h"
-#include "deepnorm/training.hpp"
+#include "deepnorm/sweep.hpp"
 #include "support/catch.hpp"
 #include "support/simulation.hpp"
 
@@ -82,6 +82,30 @@ TEST_CASE("training on CUDA follows the CPU") {
   const TrainingRun wanted = train(settings).runs[0];
   CHECK_CLOSE(got.losses.at(2), wanted.losses.at(2), 1e-4);
   CHECK_CLOSE(got.first_update(), wanted.first_update(), 1e-3);
+}
+
+TEST_CASE("a sweep's runs share their launches, and follow the CPU") {
+  SweepSettings settings{TrainingSettings(Model::decoder_only(1))};
+  Simulation& simulation = settings.training.simulation;
+  simulation.shape = {.width = 4, .ffn = 4};
+  simulation.batch = simulation.sequence_length = 2;
+  simulation.recipes = {{.base = Model::decoder_only(4)}};
+  settings.training.steps = 3;
+  const auto launches_for = [&](const std::vector<double>& rates, std::int64_t trials) {
+    settings.learning_rates = rates;
+    settings.trials = trials;
+    standin::device = {};
+    const SweepPoint got = sweep(settings, on_cuda).series[0].points[0];
+    const SweepPoint wanted = sweep(settings).series[0].points[0];
+    for (std::size_t i = 0; i < got.runs.size(); ++i)
+      CHECK_CLOSE(got.runs[i].value().final_loss, wanted.runs[i].value().final_loss, 1e-3);
+    return standin::device.launches;
+  };
+  CHECK(launches_for({1e-2}, 1) == launches_for({1e-2, 1e-1}, 2));
+  for (const Optimizer optimizer : {Optimizer::sgd, Optimizer::lamb, Optimizer::muon}) {
+    simulation.optimizer = optimizer;
+    launches_for({1e-2, 1e-1}, 1);
+  }
 }
 
 TEST_CASE("a failed CUDA call is an error that names it, and auto stays on the CPU") {

@@ -18,15 +18,23 @@ namespace {
 
 void no_pause(Index /*begin*/, Index /*end*/) {}
 
+Batch reversal_batch(Arch arch, std::int64_t step) {
+  const Model model = arch == Arch::encdec ? Model::encoder_decoder(1, 1) : Model::decoder_only(1);
+  Simulation simulation{model};
+  simulation.batch = 1;
+  simulation.sequence_length = 3;
+  return reversal_task(simulation)->batch(6, step);
+}
+
 /// A tiny trainer in float64, with each tensor and its learning-rate multiplier.
 struct TinyTrainer {
   TinyTrainer(const Model& model, const Recipe& recipe, Optimizer optimizer)
       : arch(model.arch()),
         network(model, derive(model, recipe),
-                {{4, 3, 2, Activation::gelu}, 1, stack_sequence_length(arch, 3)}),
+                {{4, 3, 2, Activation::gelu}, 1, arch == Arch::decoder ? 6 : 3}),
         memory(backend->allocate(buffer)),
         arena(memory.get(), buffer, 1),
-        trainer(arena, network, optimizer, Trained::all, {}) {
+        trainer(arena, network, optimizer, Trained::all, task_symbols, {}) {
     REQUIRE(arena.size() <= buffer);
     trainer.initialize(TaskRunner{*backend}, {.key = 5}, no_pause);
     for (Index number = 0; number < network.blocks(); ++number) {
@@ -43,16 +51,15 @@ struct TinyTrainer {
     for (const Matrix& table : trainer.tables()) tensors.emplace_back(table, 1);
   }
 
-  [[nodiscard]] ReversalBatch batch(std::int64_t step) const {
-    return reversal_batch(arch, 1, 3, 6, step);
-  }
-  std::vector<double> output(const ReversalBatch& of) {
-    return values_of(*backend, trainer.evaluate(
-                                   TaskRunner{*backend}, of, [](const Frame&, Index) {}, no_pause));
+  [[nodiscard]] Batch batch(std::int64_t step) const { return reversal_batch(arch, step); }
+  std::vector<double> output(const Batch& of) {
+    return values_of(*backend,
+                     trainer.evaluate(
+                         TaskRunner{*backend}, {of}, [](const Frame&, Index) {}, no_pause));
   }
   double loss(std::int64_t step) {
     output(batch(step));
-    return trainer.score(*backend, batch(step));
+    return trainer.score(*backend, {batch(step)}).front();
   }
 
   std::vector<double> numerical_gradient(const Matrix& tensor, std::int64_t step) {
@@ -152,7 +159,7 @@ TEST_CASE("several steps match textbook optimizers on numerical gradients", "[sl
     for (std::int64_t step = 1; step <= 4; ++step) {
       real.loss(step);
       real.trainer.descend(
-          TaskRunner{*real.backend}, step, rate, [](const Block&) { return Matrix{}; }, no_pause);
+          TaskRunner{*real.backend}, step, {rate}, [](const Block&) { return Matrix{}; }, no_pause);
       std::vector<std::vector<double>> next;
       for (const auto& [tensor, multiplier] : twin.tensors) {
         if (optimizer == Optimizer::muon && tensor.rows > 1 &&
@@ -177,20 +184,20 @@ TEST_CASE("several steps match textbook optimizers on numerical gradients", "[sl
 }
 
 TEST_CASE("the task is to reverse, and a decoder is fed the answers so far") {
-  const ReversalBatch both = reversal_batch(Arch::encdec, 1, 3, 6, 1);
+  const Batch both = reversal_batch(Arch::encdec, 1);
   const std::vector<int>& s = both.inputs[Side::encoder];
   CHECK(both.answers == std::vector{s[2], s[1], s[0]});
   CHECK(both.inputs[Side::decoder] == std::vector{16, s[2], s[1]});
-  const ReversalBatch single = reversal_batch(Arch::decoder, 1, 3, 6, 1);
+  const Batch single = reversal_batch(Arch::decoder, 1);
   CHECK(single.inputs[Side::decoder] == std::vector{s[0], s[1], s[2], 16, s[2], s[1]});
   CHECK(single.answers == std::vector{-1, -1, -1, s[2], s[1], s[0]});
-  CHECK(reversal_batch(Arch::encdec, 1, 3, 6, 2).answers != both.answers);
+  CHECK(reversal_batch(Arch::encdec, 2).answers != both.answers);
 }
 
 TEST_CASE("the decoder cannot see the answers ahead") {
   for (const Model& model : {Model::decoder_only(2), Model::encoder_decoder(2, 2)}) {
     TinyTrainer tiny(model, {}, Optimizer::sgd);
-    ReversalBatch batch = tiny.batch(1);
+    Batch batch = tiny.batch(1);
     const std::vector<double> before = tiny.output(batch);
     std::vector<int>& fed = batch.inputs[Side::decoder];
     fed.back() = (fed.back() + 1) % int{task_symbols};

@@ -45,6 +45,11 @@ def test_it_needs_no_torch():
             "train",
             {"arch": "encoder", "N": 1, "steps": 3},
         ),
+        (
+            "sim sweep --arch encoder -N 1 --steps 3 --lrs 1e-3,0.01",
+            "sweep",
+            {"arch": "encoder", "N": 1, "steps": 3, "lrs": [1e-3, 1e-2]},
+        ),
     ],
 )
 def test_a_result_is_its_commands(line, name, settings):
@@ -100,6 +105,8 @@ def ladder(slope, **more):
         (ladder(0)[:2], 3, "spans less"),
         (ladder(0, token_similarity=[0.99, 0.97]), 3, "collapsed"),
         (ladder(0, branch_share=0.001), 3, "may not learn"),
+        (ladder(0, moved_share=0.25), 3, "only 25% of the sublayers"),
+        (ladder(0, larger_step_trials=[None, None]), 3, "blew up"),
         (ladder(0, larger_step_trials=[0.5]), 3, "not smooth"),
         (ladder(0, trials=[0, 0]), 3, "did not move"),
         (ladder(0, trials=[1]), 2, "2 to 100000 rates"),

@@ -10,6 +10,7 @@ import transformers
 from families import tiny
 from stacks import WIDTH, deepnorm_constants, nameless, pre_norm, tokens
 from torch import nn
+from torch.nn import functional
 
 
 def converted(layers=4):
@@ -66,6 +67,41 @@ def test_compiled_whole():
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(compiled(tokens()), model(tokens()))
     assert dn.audit(compiled, tokens())["verdict"] == "pass"
+
+
+def test_a_graph_of_the_stock_model_is_not_reused():
+    model = nameless(1, alpha=1)
+    compiled = torch.compile(model, backend="eager")
+    compiled(tokens())
+    dn.apply(model, tokens())
+    torch.testing.assert_close(compiled(tokens()), model(tokens()))
+    wanted = model(tokens())
+    dn.fold(model)
+    torch.testing.assert_close(compiled(tokens()), wanted)
+    assert type(model[1].f[2]) is nn.Linear
+
+
+def test_a_shared_gain_with_two_multipliers_is_not_folded():
+    model = nameless(4, pre_norm)
+    model[7].n.weight = model[0].n.weight
+    dn.apply(model, tokens(), scheme="lns")
+    wanted = model(tokens())
+    with pytest.raises(deepnorm.InputError, match="cannot be folded"):
+        dn.fold(model)
+    assert torch.equal(model(tokens()), wanted)
+
+
+def test_a_multiplier_beside_its_weights_is_required_too():
+    def rule(b, x):
+        return b.n(x + b.out(functional.linear(b.f[1](b.f[0](x)), b.f[2].weight, b.f[2].bias)))
+
+    model = nameless(2, alpha=1)
+    model[1].rule, model[1].out = rule, nn.Identity()
+    stock = copy.deepcopy(model.state_dict())
+    dn.apply(model, tokens())
+    with pytest.raises(RuntimeError, match=r"1\.out\.deepnorm_multiplier"):
+        model.load_state_dict(stock, strict=False)
+    model.load_state_dict({"0.n.bias": stock["0.n.bias"]}, strict=False)
 
 
 def test_a_resumed_run_takes_the_same_steps():

@@ -6,6 +6,8 @@ import random
 import deepnorm.torch as dn
 import pytest
 import torch
+import transformers
+from families import tiny
 from stacks import WIDTH, Stuff, causes, deepnorm_constants, nameless, pre_norm, tokens
 from torch import nn
 from torch.nn import functional
@@ -36,6 +38,13 @@ RIGHT = {
     "in place": lambda b, x: b.n(b.f(x).add_(x.clone().mul_(b.k))),
     "in two parts": lambda b, x: b.n(x + b.f(x) + (b.k - 1) * x),
     "dropout": lambda b, x: b.n(b.k * x + functional.dropout(b.f(x), 0.5, b.training)),
+    "rand over p": lambda b, x: b.n(b.k * x + b.f(x) * (torch.rand_like(x) > 0.3) / 0.7),
+    "rand under keep": lambda b, x: b.n(
+        b.k * x + b.f(x) * (torch.rand(2, 1, 1) < 0.7).float() / 0.7
+    ),
+    "floor": lambda b, x: b.n(b.k * x + b.f(x) / 0.7 * (0.7 + torch.rand(2, 1, 1)).floor()),
+    "bernoulli": lambda b, x: b.n(b.k * x + b.f(x) * torch.full_like(x, 0.7).bernoulli() / 0.7),
+    "a wide clamp": lambda b, x: b.n((b.k * x + b.f(x)).clamp(-6e4, 6e4)),
     "transposed": lambda b, x: b.n((b.k * x.mT + b.f(x).mT).mT),
     "checkpointed": lambda b, x: b.n(
         b.k * x + torch.utils.checkpoint.checkpoint(b.f, x, use_reentrant=False)
@@ -79,6 +88,13 @@ UNREADABLE = {
     "a squashed sum": lambda b, x: b.n(b.k * x + b.f(x)).tanh(),
     "a squashed branch": lambda b, x: b.n(b.k * x + b.f(x).tanh()),
     "alpha by feature": lambda b, x: b.n(torch.linspace(1, 2, WIDTH) * x + b.f(x)),
+    "a detached skip": lambda b, x: b.n(b.k * x.detach() + b.f(x)),
+    "a detached branch": lambda b, x: b.n(b.k * x + b.f(x).detach()),
+    "a tight clamp": lambda b, x: b.n(b.k * x + b.f(x).clamp(-1e-3, 1e-3)),
+    "all masked": lambda b, x: b.n(b.k * x + b.f(x).masked_fill(torch.tensor(True), 0)),
+    "added twice": lambda b, x: b.n(b.k * x + (y := b.f(x)) + y),
+    "a rolled skip": lambda b, x: b.n(b.k * x.roll(1, 1) + b.f(x)),
+    "a norm over tokens": lambda b, x: (y := b.k * x + b.f(x)) / y.std(1, keepdim=True),
     "a hidden kernel": lambda b, x: b.n(b.k * x + torch.from_numpy(b.f(x).detach().numpy())),
 }
 
@@ -144,6 +160,54 @@ def test_a_multiplier_inside_the_branch():
     assert causes(dn.audit(model, tokens())) == ["alpha_missing"]
 
 
+@pytest.mark.parametrize(
+    "rule",
+    [
+        lambda b, x: b.n(b.k * x + torch.no_grad()(b.f)(x)),
+        lambda b, x: b.n(b.k * x + b.f(x) * (torch.rand_like(x) > 0.3 * b.training)),
+        lambda b, x: b.n(b.k * x + b.f[2](b.f[1](3 * b.f[0](x)))),
+        lambda b, x: b.n(b.k * x + b.f[2](b.f[0](x).relu() * (0.5 * b.f[0](x)))),
+        lambda b, x: b.n(b.k * x + b.f(x) * (2.5 * x[..., :2].softmax(-1))[..., :1]),
+    ],
+    ids=["no_grad", "dropout without 1/keep", "before the activation", "on a gate", "on a router"],
+)
+def test_a_hidden_change_to_the_branch_is_no_pass(rule):
+    model = nameless(4)
+    model[3].rule = rule
+    audit = dn.audit(model, tokens())
+    assert audit["verdict"] != "pass" and "'3" in str(audit).replace(" 3.f", "'3")
+
+
+@pytest.mark.parametrize(
+    ("weigh", "verdict"),
+    [
+        (lambda scores: scores.softmax(-1), "pass"),
+        (lambda scores: (e := scores.exp()) / e.sum(-1, keepdim=True), "pass"),
+        (lambda scores: 5 * scores.softmax(-1), "inconclusive"),
+        (torch.exp, "inconclusive"),
+    ],
+)
+def test_heads_as_modules_of_their_own(weigh, verdict):
+    class Heads(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.parts = nn.ModuleList(nn.Linear(WIDTH, WIDTH // 4, bias=False) for _ in range(12))
+            self.r = nn.Linear(WIDTH, WIDTH, bias=False)
+            for index, part in enumerate([*self.parts, self.r]):
+                nn.init.normal_(part.weight, 0, (BETA if index >= 8 else 1) / WIDTH**0.5)
+
+        def forward(self, x):
+            ys = [part(x) for part in self.parts]
+            heads = [weigh(ys[h] @ ys[h + 4].mT / 4) @ ys[h + 8] for h in range(4)]
+            return self.r(torch.cat(heads, -1))
+
+    model = nameless(4)
+    for block in model[::2]:
+        block.f = Heads()
+    audit = dn.audit(model, tokens())
+    assert audit["verdict"] == verdict, audit
+
+
 def groups_for(model, **settings):
     return dn.param_groups(model, tokens(), lr=1e-3, base_layers=1, **settings)
 
@@ -177,6 +241,14 @@ def test_mistakes_in_the_optimizer():
     assert set(causes(audit(torch.optim.SGD(groups_for(model))))) == {"wrong_rate"}
     assert causes(audit(torch.optim.AdamW(groups_for(copy.deepcopy(model))))) == ["no_group"]
     assert causes(audit([right, right])) == ["two_groups"]
+    flattened = torch.optim.AdamW(groups_for(model))
+    torch.optim.lr_scheduler.StepLR(flattened, 10)
+    for group in flattened.param_groups:
+        group["lr"] = 1e-3
+    assert set(causes(audit(flattened))) == {"wrong_rate"}
+    model[1].f[0].requires_grad_(False)
+    assert audit(right)["verdict"] == "inconclusive"
+    model.requires_grad_()
     other = torch.optim.RMSprop(groups_for(model))
     assert audit(other)["verdict"] == "inconclusive"
     assert audit(other, steps_like="adam")["verdict"] == "pass"
@@ -213,11 +285,19 @@ class Restless(nn.Module):
     def __init__(self, raises):
         super().__init__()
         self.stack, self.statistics, self.raises = nameless(2), nn.BatchNorm1d(5), raises
+        self.generator = torch.Generator()
+        self.register_buffer("expanded", torch.ones(1).expand(3))
+
+    def train(self, mode=True):
+        self.stack[0].f.r.weight.data += 1e-3
+        return super().train(mode)
 
     def forward(self, x):
         self.calls = getattr(self, "calls", 0) + 1
         self.statistics.weight.data.mul_(1.0001)
-        x += random.random() + torch.randn(1)
+        self.statistics.bias.data = self.statistics.bias.data + 1e-4
+        x += random.random() + torch.randn(1) + torch.randn(1, generator=self.generator)
+        self.last = x * self.statistics.weight[0]
         x = self.stack(self.statistics(x))
         return x if not self.raises else 1 / 0
 
@@ -234,7 +314,11 @@ def test_nothing_is_changed(name, raises):
 
     def state():
         tensors = [model.state_dict(), [p.grad for p in model.parameters()], example]
-        tensors += [optimizer.state_dict()["state"], torch.get_rng_state()]
+        tensors += [
+            optimizer.state_dict()["state"],
+            torch.get_rng_state(),
+            model.generator.get_state(),
+        ]
         hooks = [
             (m.training, len(m._forward_hooks), len(m._forward_pre_hooks)) for m in model.modules()
         ]
@@ -261,3 +345,10 @@ def test_nothing_is_changed(name, raises):
         call()
     torch.testing.assert_close(state()[0], tensors, atol=0, rtol=0)
     assert state()[1] == rest
+
+
+def test_a_cache_in_the_example_stays_empty():
+    model, example = tiny("llama")
+    cache = transformers.DynamicCache()
+    dn.inspect(model, example | {"past_key_values": cache, "use_cache": True})
+    assert cache.get_seq_length() == 0

@@ -7,6 +7,7 @@ import pytest
 import torch
 from families import tiny
 from stacks import nameless, tokens
+from torch.utils.checkpoint import checkpoint
 
 
 def rate_of(result):
@@ -92,3 +93,26 @@ def test_a_ladder_that_does_not_grow_is_refused():
 
     with pytest.raises(deepnorm.InputError, match="no deeper"):
         dn.verify(make, tokens(), trials=2)
+
+
+def test_a_step_that_misses_the_layers_is_no_pass():
+    def make(layers):
+        model = torch.nn.Sequential(nameless(layers), nameless(1)[1])
+        return model, torch.optim.Adam(model[1].parameters())
+
+    result = dn.verify(make, tokens(), depths=[3, 24], trials=2)["results"][0]
+    assert result["verdict"] == "inconclusive" and "frozen, in no group" in result["note"]
+
+
+@pytest.mark.parametrize("form", ["closure", "reentrant"])
+def test_wrapped_blocks_have_the_plain_rate(form):
+    model, example = torch.nn.Sequential(torch.nn.Linear(64, 64), nameless(3)), tokens()
+    wanted = rate_of(dn.measure(model, torch.optim.Adam(model.parameters()), example))
+    for block in model[1]:
+        if form == "closure":
+            block.forward = lambda x, own=block.forward: own(x)
+        else:
+            block.forward = lambda x, own=block.forward: checkpoint(own, x, use_reentrant=True)
+    result = dn.measure(model, torch.optim.Adam(model.parameters()), example)
+    assert rate_of(result) == pytest.approx(wanted, rel=1e-3)
+    assert all(p.grad is None for p in model.parameters())

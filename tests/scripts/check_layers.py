@@ -13,7 +13,7 @@ PUBLIC = {
     "theory": "constants growth model scheme",
     "audit": "audit check plan",
     "backend": "execution",
-    "experiment": "probe training",
+    "experiment": "probe sweep training",
     "settings": "command report",
 }
 HEAVY = ["backend", "model", "experiment", "runtime"]

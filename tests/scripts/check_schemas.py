@@ -8,6 +8,7 @@ from workspace import ROOT, shell, workspace
 
 SMALL = "--width 8 --batch 2 --seq 3"
 VERIFY = f"deepnorm-sim verify --arch encdec -N 4 -M 2 {SMALL} --trials 2 --depths 1,8"
+SWEEP = f"deepnorm-sim sweep --arch decoder --depths 1,2 {SMALL} --steps 3 --trials 2"
 CONFIG = "--config config.json"
 COMMANDS = {
     "constants": [
@@ -30,7 +31,10 @@ COMMANDS = {
         f"deepnorm-sim measure {CONFIG} --alpha 2 --trials 1",
     ],
     "train": [f"deepnorm-sim train --arch encdec --layers 2 {SMALL} --steps 3 --base-layers 1",
-              f"deepnorm-sim train {CONFIG} --steps 3 --lr 1e30 --compare preln"],
+              f"deepnorm-sim train {CONFIG} --steps 3 --lr 1e30 --compare preln",
+              f"deepnorm-sim train {CONFIG} --steps 3 --text book.txt --trial 1"],
+    "sweep": [f"{SWEEP} --text book.txt --lrs 1e-3,1e30", f"{SWEEP} --shard 1/2 | tee 1.json",
+              f"{SWEEP} --shard 2/2 > 2.json; deepnorm-sim merge 1.json 2.json"],
     "judge": ['''echo '{"points": [{"layers": 1, "trials": [1, 2], "token_similarity": 0.1},
                  {"layers": 9, "trials": [1, null]}]}' | deepnorm-sim judge /dev/stdin'''],
     "backends": ["deepnorm-sim backends"],

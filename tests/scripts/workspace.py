@@ -46,6 +46,8 @@ def workspace():
         folder = Path(name)
         shutil.copytree(ROOT / "data", folder / "data")
         (folder / "model.safetensors").write_bytes(right_checkpoint())
+        pages = sorted((ROOT / "docs").glob("*.md"))
+        (folder / "book.txt").write_bytes(b"".join(page.read_bytes() for page in pages))
         yield folder
 
 

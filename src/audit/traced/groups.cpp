@@ -155,10 +155,12 @@ void audit_groups(const Observation& seen, const std::vector<SeenOptimizer>& opt
                 learning_rate ? *learning_rate : base_rate_of(optimizer, rates, audit), audit);
   }
   std::vector<std::string> frozen;
+  bool has_frozen_matrix = false;
   const Side last = target.model.sides().back();
   for (const SeenTensor& tensor : seen.tensors) {
     if (!tensor.is_trained) {
       if (!tensor.places.empty()) frozen.push_back(tensor.name);
+      has_frozen_matrix = has_frozen_matrix || tensor.job == Job::matrix;
     } else if (memberships[tensor.name] == 0) {
       add_finding(audit,
                   {"no_group", last, "Parameters are in no group of the optimizer, and never move.",
@@ -171,8 +173,9 @@ void audit_groups(const Observation& seen, const std::vector<SeenOptimizer>& opt
                   tensor.name);
     }
   }
-  if (!frozen.empty())
-    audit.notes.push_back(fmt::format("Parameters of the layers are frozen: {}.", some_of(frozen)));
+  if (frozen.empty()) return;
+  (has_frozen_matrix ? audit.doubts : audit.notes)
+      .push_back(fmt::format("Parameters of the layers are frozen: {}.", some_of(frozen)));
 }
 
 }  // namespace deepnorm

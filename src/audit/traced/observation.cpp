@@ -158,6 +158,12 @@ void read_puzzles(const JsonField& list, Observation& seen) {
        "A multiplier is not one number: it differs between features, experts or parallel branches"},
       {"hidden_norm",
        "The branch's input passes through a norm and an operation that is not known"},
+      {"no_gradient", "The gradient is cut off, as by detach or no_grad"},
+      {"other_axis", "A norm is not over each token's features"},
+      {"reordered_stream", "The residual stream is put in another order than the branch's output"},
+      {"inner_factor",
+       "A multiplier inside the branch, as on a router's weights or before the activation, changes "
+       "what beta does"},
       {"outside_stack", "Attention, or a layer's matrix, is in no residual branch"},
       {"unknown_operation",
        "The branch's output passes through an operation that is not linear, "
@@ -165,8 +171,10 @@ void read_puzzles(const JsonField& list, Observation& seen) {
   std::map<std::string, std::vector<std::string>> modules;
   for (const JsonField& pair : list.items())
     modules[pair.items().at(0).text()].push_back(pair.items().at(1).text());
-  for (const auto& [cause, names] : modules)
-    seen.puzzles.push_back(fmt::format("{}, in {}.", meanings.at(cause), some_of(names)));
+  for (const auto& [cause, names] : modules) {
+    (cause == "inner_factor" ? seen.inner_factors : seen.puzzles.emplace_back()) =
+        fmt::format("{}, in {}.", meanings.at(cause), some_of(names));
+  }
 }
 
 template <class Test>

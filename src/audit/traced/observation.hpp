@@ -106,6 +106,8 @@ struct Observation {
   std::vector<SeenTensor> tensors{};
   /// What could not be worked out about the stacks, in words.
   std::vector<std::string> puzzles{};
+  /// Where a multiplier lies inside a branch, in words. Only schemes that need roles mind that.
+  std::string inner_factors{};
   bool is_finite = true;
 
   [[nodiscard]] const SeenSublayer& sublayer(const SeenTensor::Place& place) const {

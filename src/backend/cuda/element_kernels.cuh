@@ -96,7 +96,7 @@ struct Rotate {
 };
 
 __device__ inline std::uint32_t trial_of(const RandomStream& stream) {
-  return stream.first_trial + blockIdx.y * stream.trial_step;
+  return (stream.first_trial + blockIdx.y * stream.trial_step) % stream.trial_period;
 }
 
 /// One thread for each counter.

@@ -26,10 +26,10 @@ Recipe recipe_for(Arguments& arguments, const Model& model) {
 }
 
 /// All that could make a scheme's numbers wrong for this model.
-std::vector<std::string> obstacles(const Observation& seen, const Constants* constants) {
+std::vector<std::string> obstacles(const Observation& seen, const Constants& constants) {
   std::vector<std::string> all = seen.puzzles;
-  const std::string roles = unknown_roles(seen);
-  if (constants != nullptr && needs_roles(*constants) && !roles.empty()) all.push_back(roles);
+  if (needs_roles(constants)) all.insert(all.end(), {unknown_roles(seen), seen.inner_factors});
+  std::erase(all, "");
   return all;
 }
 
@@ -63,7 +63,7 @@ struct Subject {
     recipe = recipe_for(arguments, *seen.model);
     constants = derive(*seen.model, recipe);
     require_sites(seen, constants, recipe);
-    if (const auto reasons = obstacles(seen, &constants); !reasons.empty()) refuse_model(reasons);
+    if (const auto reasons = obstacles(seen, constants); !reasons.empty()) refuse_model(reasons);
     std::vector<std::string> warnings{unreached_matrices(seen), shared_weights(seen)};
     std::erase(warnings, "");
     warn_about(arguments, *seen.model, recipe, warnings);
@@ -187,12 +187,7 @@ struct ModelAuditJob {
 
   [[nodiscard]] SeenOptimizer read_optimizer(const JsonField& field) const {
     SeenOptimizer optimizer{steps_like, field["class"].text()};
-    std::vector<Optimizer> named = every<Optimizer>();
-    std::erase_if(named, [&](Optimizer kind) {
-      return fold_name(optimizer.title).find(name_of(kind)) == std::string::npos;
-    });
-    // Muon comes last, and a class that joins it to Adam has one set of rates for both.
-    if (!named.empty() && !steps_like) optimizer.kind = named.back();
+    if (!steps_like) optimizer.kind = optimizer_in(optimizer.title);
     for (const JsonField& group : field["groups"].items()) {
       for (const JsonField& name : group["params"].items())
         optimizer.members.push_back(
@@ -221,7 +216,7 @@ struct ModelAuditJob {
     } else {
       audit_groups(seen, optimizers, learning_rate, audit);
     }
-    std::vector<std::string> doubts = obstacles(seen, &constants);
+    std::vector<std::string> doubts = obstacles(seen, constants);
     doubts.insert(doubts.end(), {unreached_matrices(seen), shared_weights(seen)});
     for (const SeenStack& stack : seen.stacks) {
       if (reads_weights && !audit.looks_trained)

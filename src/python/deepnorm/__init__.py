@@ -27,6 +27,7 @@ __all__ = [
     "merge",
     "plan",
     "report",
+    "sweep",
     "train",
     "vector",
     "verify",
@@ -84,6 +85,11 @@ def judge(
 def train(**settings: Any) -> Result:
     """Trains a random stack, and says whether it learns or stalls."""
     return call("train", settings)
+
+
+def sweep(**settings: Any) -> Result:
+    """Trains over a grid of `lrs` and `depths`, for the best and the highest workable rate."""
+    return call("sweep", settings)
 
 
 def vector(**settings: Any) -> Result:

@@ -110,10 +110,11 @@ std::string growth_text(const Answer& answer) {
   if (answer.recipe.base && has_relative_depth(answer.recipe.scheme))
     text += "That is at great depth. Near the base it can still grow, as Pre-LN's does.\n";
   if ((*growth.slope)[Trained::all] <= 0) return text;
-  return text +
-         (bound_covers(answer.recipe.scheme)
-              ? "To bound it, add --base-layers L, a depth at which your learning rate works.\n"
-              : "For a pre-norm stack with a bounded step, see --scheme completep.\n");
+  return text + (bound_covers(answer.recipe.scheme)
+                     ? "To bound it, add --base-layers L, a depth at which your learning rate "
+                       "works with this "
+                       "scheme.\n"
+                     : "For a pre-norm stack with a bounded step, see --scheme completep.\n");
 }
 
 /// One column for each stack, then the group's tensors.

@@ -89,7 +89,8 @@ std::string seen_stack_text(const Observation& seen, std::size_t index) {
 
 Draft inspection_report(const Observation& seen, const JsonField& document) {
   std::vector<std::string> unknown = seen.puzzles;
-  for (const std::string& more : {unknown_roles(seen), unreached_matrices(seen)}) {
+  for (const std::string& more :
+       {unknown_roles(seen), seen.inner_factors, unreached_matrices(seen)}) {
     if (!more.empty() && !seen.stacks.empty()) unknown.push_back(more);
   }
   std::string text;

@@ -17,8 +17,9 @@ double round_step(double size) {
 
 }  // namespace
 
-Axis::Axis(const std::vector<double>& values, bool is_log, double start, double end)
-    : is_log_(is_log), start_(start), end_(end) {
+Axis::Axis(const std::vector<double>& values, bool is_log, double start, double end,
+           double least_linear_span)
+    : is_log_(is_log), least_step_(is_log ? 1 : least_linear_span / 2), start_(start), end_(end) {
   std::vector<double> shown;
   for (const double value : values) {
     if (can_show(value)) shown.push_back(scaled(value));
@@ -27,7 +28,7 @@ Axis::Axis(const std::vector<double>& values, bool is_log, double start, double 
   low_ = *std::min_element(shown.begin(), shown.end());
   high_ = *std::max_element(shown.begin(), shown.end());
   // A narrow range would make noise look like growth.
-  const double least_span = is_log ? 1 : 2;
+  const double least_span = is_log ? 1 : least_linear_span;
   const double margin = std::max((least_span - (high_ - low_)) / 2, 0.04 * (high_ - low_));
   low_ -= margin;
   high_ += margin;
@@ -45,7 +46,7 @@ double Axis::pixel(double value) const {
 
 std::vector<double> Axis::ticks() const {
   const double span = high_ - low_;
-  const double step = std::max(1.0, round_step(span / 8));
+  const double step = std::max(least_step_, round_step(span / 8));
   const bool subdivides = is_log_ && span < 3;
   std::vector<double> ticks;
   for (double count = std::floor(low_ / step); count * step <= high_; ++count) {

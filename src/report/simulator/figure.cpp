@@ -1,5 +1,7 @@
 #include "report/simulator/figure.hpp"
 
+#include <fmt/format.h>
+
 #include <cmath>
 
 #include "deepnorm/error.hpp"
@@ -36,18 +38,24 @@ Figure figure_of(const JsonField& document) {
   ProbeSettings probe;
   TrainingSettings training{Model{}};
   Execution execution;
-  const Table table = is_training ? training_settings(training, execution)
-                                  : probe_settings(probe, execution, false);
+  const bool is_sweep = command == "sweep";
+  SweepSettings sweep{training};
+  const Table table = is_sweep      ? sweep_settings(sweep, execution)
+                      : is_training ? training_settings(training, execution)
+                                    : probe_settings(probe, execution, false);
   table.load(document["settings"]);
-  Figure figure =
-      is_training ? training_figure(document, training) : ladder_figure(document, probe);
+  Figure figure = is_sweep      ? sweep_figure(document, sweep)
+                  : is_training ? training_figure(document, training)
+                                : ladder_figure(document, probe);
   if (const auto partial = document.optional("partial"); partial && partial->boolean()) {
     figure.notes.insert(figure.notes.begin(), "Partial: the run was interrupted.");
     for (Plot& plot : figure.plots) plot.title += " (partial)";
   }
-  const Simulation& s = is_training ? training.simulation : probe.simulation;
+  const Simulation& s = is_sweep      ? sweep.training.simulation
+                        : is_training ? training.simulation
+                                      : probe.simulation;
   for (const std::string& caveat : s.caveats) figure.notes.push_back("Note: " + caveat);
-  if (s.narrowed_from) figure.notes.push_back(narrowing_text(s, is_training));
+  if (s.narrowed_from) figure.notes.push_back(narrowing_text(s, is_training || is_sweep));
   const Json settings = table.save();
   for (const auto& item : settings.items()) {
     const std::string text = setting_text(item.value());
@@ -61,6 +69,27 @@ Figure figure_of(const JsonField& document) {
   return figure;
 }
 
+std::string task_note(const TrainingSettings& settings) {
+  return fmt::format(
+      "The task is to {}. A run this small shows whether training is stable, and says little of a "
+      "real model's quality.",
+      task_text(settings));
+}
+
+std::string main_svg(const std::vector<Figure>& figures) {
+  if (figures.size() == 1 && !figures.front().is_grid)
+    return plot_svg(figures.front().plots.front());
+  std::vector<Plot> panels;
+  for (const Figure& figure : figures) {
+    if (!figure.is_grid)
+      throw InputError(
+          "--svg draws one result, or several sweeps. Give one file, or use -o for a page of "
+          "several.");
+    panels.insert(panels.end(), figure.plots.begin(), figure.plots.end());
+  }
+  return grid_svg(panels);
+}
+
 std::string html_page(const std::vector<std::string>& json_results) {
   std::vector<Figure> figures;
   figures.reserve(json_results.size());
@@ -70,7 +99,7 @@ std::string html_page(const std::vector<std::string>& json_results) {
 }
 
 std::string svg_plot(const std::string& json_result) {
-  return plot_svg(figure_of(parse_json(json_result, "the result")).plots.front());
+  return main_svg({figure_of(parse_json(json_result, "the result"))});
 }
 
 }  // namespace deepnorm

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "deepnorm/training.hpp"
+#include "deepnorm/sweep.hpp"
 #include "formats/json_field.hpp"
 #include "report/simulator/plot.hpp"
 #include "support/table.hpp"
@@ -17,6 +17,8 @@ struct Figure {
   std::vector<std::string> notes{};
   /// The main one comes first.
   std::vector<Plot> plots{};
+  /// They are panels of one picture.
+  bool is_grid = false;
   /// Each begins with its header.
   std::vector<std::vector<Row>> tables{};
   std::vector<Row> settings{};
@@ -30,7 +32,13 @@ Figure figure_of(const JsonField& document);
 Figure ladder_figure(const JsonField& document, const ProbeSettings& settings);
 Figure outside_figure(const JsonField& document);
 Figure training_figure(const JsonField& document, const TrainingSettings& settings);
+Figure sweep_figure(const JsonField& document, const SweepSettings& settings);
+/// What the task was, and how little it says.
+std::string task_note(const TrainingSettings& settings);
 
+/// The main plot of one figure, or the panels of several sweeps. Throws InputError for other
+/// figures.
+std::string main_svg(const std::vector<Figure>& figures);
 /// One HTML page that needs no network and runs no script.
 std::string page_html(const std::vector<Figure>& figures);
 

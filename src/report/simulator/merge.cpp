@@ -5,6 +5,7 @@
 
 #include "deepnorm/error.hpp"
 #include "experiment/ladder.hpp"
+#include "experiment/sweep_grid.hpp"
 #include "formats/files.hpp"
 #include "report/simulator/reports.hpp"
 #include "settings/settings.hpp"
@@ -18,14 +19,20 @@ std::string brief(const Json& value) {
   return printable(text.size() > longest ? text.substr(0, longest) + "..." : text);
 }
 
-/// One shard's file, with the run that it belongs to and none of its trials yet.
+/// One shard's file.
 struct SavedShard {
   std::string name;
   JsonField document;
+  std::string command;
   Shard shard{};
-  ProbeResult run{};
-  /// What all shards of a run share, as we would write it.
-  Json identity{};
+
+  /// A list that must have `count` entries.
+  [[nodiscard]] std::vector<JsonField> items(const JsonField& field, std::size_t count) const {
+    std::vector<JsonField> all = field.items();
+    if (all.size() == count) return all;
+    throw InputError(fmt::format("{} has {} entries, not {}. Run it again, with --shard {}/{}.",
+                                 field.place(), all.size(), count, shard.index, shard.count));
+  }
 };
 
 JsonField read_shard_file(const std::string& path) {
@@ -38,13 +45,13 @@ JsonField read_shard_file(const std::string& path) {
 
 SavedShard open_shard(const std::string& path) {
   const JsonField root = read_shard_file(path);
-  SavedShard saved{in_quotes(path), root};
-  const std::string command = saved_command(root);
+  SavedShard saved{in_quotes(path), root, saved_command(root)};
   const std::optional<JsonField> share = root.optional("shard");
-  if (!share || command == "train") {
-    throw InputError(saved.name +
-                     " is a whole result, not a shard. Shards come from measure or verify with "
-                     "--shard i/n.");
+  if (!share || saved.command == "train") {
+    throw InputError(
+        saved.name +
+        " is a whole result, not a shard. Shards come from measure, verify or sweep with "
+        "--shard i/n.");
   }
   saved.shard.count = (*share)["count"].whole(1, max_trials);
   saved.shard.index = (*share)["index"].whole(1, saved.shard.count);
@@ -52,35 +59,83 @@ SavedShard open_shard(const std::string& path) {
     throw InputError(fmt::format("{} was cut short. Run it again, with --shard {}/{}.", saved.name,
                                  saved.shard.index, saved.shard.count));
   }
-  ProbeSettings settings;
-  Execution execution;
-  probe_settings(settings, execution, false).load(root["settings"]);
-  saved.run = plan_probe(settings, command == "verify");
-  saved.run.precision = execution.precision;
-  saved.run.backend = read_backend(root["backend"]);
-  saved.identity = probe_json(saved.run)["settings"];
-  saved.identity["command"] = command;
-  saved.identity["number of shards"] = saved.shard.count;
   return saved;
 }
 
-void require_same_run(const SavedShard& shard, const SavedShard& first) {
-  for (const auto& own : first.identity.items()) {
-    const Json& other = shard.identity.at(own.key());
-    if (other == own.value()) continue;
-    throw InputError(fmt::format(
-        "{} is from another run than {}: its {} is {}, not {}.\nRun it again with the same flags.",
-        shard.name, first.name, own.key(), brief(other), brief(own.value())));
+/// The run that a shard belongs to, with none of its trials yet.
+ProbeResult planned_probe(const SavedShard& saved) {
+  ProbeSettings settings;
+  Execution execution;
+  probe_settings(settings, execution, false).load(saved.document["settings"]);
+  ProbeResult run = plan_probe(settings, saved.command == "verify");
+  run.precision = execution.precision;
+  return run;
+}
+
+SweepResult planned_sweep(const SavedShard& saved) {
+  SweepSettings settings{TrainingSettings{Model{}}};
+  Execution execution;
+  sweep_settings(settings, execution).load(saved.document["settings"]);
+  SweepResult run = plan_sweep(settings);
+  run.precision = execution.precision;
+  run.text = read_text_facts(saved.document);
+  return run;
+}
+
+/// What all shards of a run share, as we would write it.
+Json identity_of(const ProbeResult& run) { return probe_json(run)["settings"]; }
+
+/// Machines may keep one text under different paths.
+Json identity_of(const SweepResult& run) {
+  Json identity = sweep_json(run)["settings"];
+  identity["text"] = run.text ? Json(run.text->fingerprint) : Json();
+  return identity;
+}
+
+void require_same(const std::string& what, const Json& own, const Json& firsts,
+                  const SavedShard& saved, const SavedShard& first) {
+  if (own == firsts) return;
+  throw InputError(fmt::format(
+      "{} is from another run than {}: its {} is {}, not {}.\nRun it again with the same flags.",
+      saved.name, first.name, what, brief(own), brief(firsts)));
+}
+
+void add_results(SweepResult& whole, const SavedShard& saved) {
+  const auto results = saved.items(saved.document["results"], whole.series.size());
+  const std::int64_t trials = whole.settings.trials;
+  for (std::size_t series = 0; series < results.size(); ++series) {
+    const auto points = saved.items(results[series]["points"], whole.settings.depths.size());
+    for (std::size_t index = 0; index < points.size(); ++index) {
+      SweepPoint& point = whole.series[series].points[index];
+      std::vector<double> rates;
+      for (const JsonField& rate : saved.items(points[index]["lrs"], point.runs.size() / trials))
+        rates.push_back(rate.number());
+      if (point.learning_rates.empty()) point.learning_rates = rates;
+      if (rates != point.learning_rates) {
+        throw InputError(points[index]["lrs"].place() +
+                         " differs from the other shards', as it can between kinds of machine. Run "
+                         "them again with --lrs.");
+      }
+      if (const auto start = points[index].optional("starting_lr"))
+        point.starting_learning_rate = start->number();
+      const std::vector<std::int64_t> own = runs_of_shard(whole, series, index, saved.shard);
+      auto place = own.begin();
+      for (const JsonField& run : saved.items(points[index]["runs"], own.size())) {
+        if (run["lr"].number() != rates[*place / trials] ||
+            run["trial"].whole(0, max_trials) != *place % trials)
+          run.refuse(fmt::format("trial {} at lr {:g} in this shard", *place % trials,
+                                 rates[*place / trials]));
+        point.runs[*place++] =
+            SweepRun{run["final_loss"].number_or_nan(), run["diagnosis"].choice<Diagnosis>(),
+                     run["steps"].whole(1, max_steps)};
+      }
+    }
   }
 }
 
-void add_trials(ProbeResult& whole, const SavedShard& saved) {
+void add_results(ProbeResult& whole, const SavedShard& saved) {
   const auto items = [&](const JsonField& field, std::size_t count) {
-    std::vector<JsonField> all = field.items();
-    if (all.size() == count) return all;
-    throw InputError(fmt::format("{} has {} entries, not {}. Run it again, with --shard {}/{}.",
-                                 field.place(), all.size(), count, saved.shard.index,
-                                 saved.shard.count));
+    return saved.items(field, count);
   };
   const auto results = items(saved.document["results"], whole.series.size());
   for (std::size_t series = 0; series < results.size(); ++series) {
@@ -124,32 +179,64 @@ void require_all(const std::map<std::int64_t, std::string>& seen, std::int64_t c
                                join(missing, ", "), absent > std::ssize(missing) ? ", ..." : ""));
 }
 
-}  // namespace
-
-ProbeResult merge_shards(const std::vector<std::string>& paths) {
-  const SavedShard first = open_shard(paths.at(0));
-  ProbeResult whole = first.run;
+template <class Result>
+Result merged(const SavedShard& first, const std::vector<std::string>& paths,
+              Result (*planned)(const SavedShard&)) {
+  const auto run_of = [&](const SavedShard& saved) {
+    Result run = planned(saved);
+    run.backend = read_backend(saved.document["backend"]);
+    return run;
+  };
+  Result whole = run_of(first);
+  const Json identity = identity_of(whole);
   std::map<std::int64_t, std::string> seen;
-  const auto add = [&](const SavedShard& saved) {
-    require_same_run(saved, first);
+  for (const std::string& path : paths) {
+    const SavedShard saved = &path == &paths.front() ? first : open_shard(path);
+    require_same("command", saved.command, first.command, saved, first);
+    const Result run = run_of(saved);
+    const Json own = identity_of(run);
+    for (const auto& item : identity.items())
+      require_same(item.key(), own.at(item.key()), item.value(), saved, first);
+    require_same("number of shards", saved.shard.count, first.shard.count, saved, first);
     if (const auto [earlier, is_new] = seen.emplace(saved.shard.index, saved.name); !is_new) {
       throw InputError(fmt::format("shard {}/{} is repeated, in {} and {}. Give it once.",
                                    saved.shard.index, saved.shard.count, earlier->second,
                                    saved.name));
     }
-    add_trials(whole, saved);
+    add_results(whole, saved);
     std::vector<std::string>& targets = whole.backend.targets;
-    targets.insert(targets.end(), saved.run.backend.targets.begin(),
-                   saved.run.backend.targets.end());
+    targets.insert(targets.end(), run.backend.targets.begin(), run.backend.targets.end());
     std::sort(targets.begin(), targets.end());
     targets.erase(std::unique(targets.begin(), targets.end()), targets.end());
-    whole.backend.threads = std::max(whole.backend.threads, saved.run.backend.threads);
-  };
-  add(first);
-  for (auto path = paths.begin() + 1; path != paths.end(); ++path) add(open_shard(*path));
+    whole.backend.threads = std::max(whole.backend.threads, run.backend.threads);
+  }
   require_all(seen, first.shard.count);
+  return whole;
+}
+
+ProbeResult merged_probe(const SavedShard& first, const std::vector<std::string>& paths) {
+  if (first.command == "sweep") first.document["command"].refuse("measure or verify");
+  ProbeResult whole = merged(first, paths, planned_probe);
   judge_all(whole);
   return whole;
+}
+
+}  // namespace
+
+ProbeResult merge_shards(const std::vector<std::string>& paths) {
+  return merged_probe(open_shard(paths.at(0)), paths);
+}
+
+SweepResult merge_sweep_shards(const std::vector<std::string>& paths) {
+  const SavedShard first = open_shard(paths.at(0));
+  if (first.command != "sweep") first.document["command"].refuse("sweep");
+  return merged(first, paths, planned_sweep);
+}
+
+Report merge_report(const std::vector<std::string>& paths) {
+  const SavedShard first = open_shard(paths.at(0));  // It may be a pipe, which can be read once.
+  return first.command == "sweep" ? report(merged(first, paths, planned_sweep))
+                                  : report(merged_probe(first, paths));
 }
 
 }  // namespace deepnorm

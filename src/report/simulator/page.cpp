@@ -43,7 +43,11 @@ std::string section_html(const Figure& figure) {
   std::string html = fmt::format("<section>\n<h1>{}</h1>\n", escaped(figure.title));
   for (const std::string& note : figure.notes) html += fmt::format("<p>{}</p>\n", escaped(note));
   html += "<div class=\"row\">\n";
-  for (const Plot& plot : figure.plots) html += plot_svg(plot);
+  if (figure.is_grid) {
+    html += grid_svg(figure.plots);
+  } else {
+    for (const Plot& plot : figure.plots) html += plot_svg(plot);
+  }
   for (const std::vector<Row>& table : figure.tables) html += table_html(table);
   html += "</div>\n<h2>Settings</h2>\n<dl>\n";
   for (const Row& row : figure.settings) {

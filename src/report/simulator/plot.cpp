@@ -54,12 +54,20 @@ std::string shortened(const std::string& text, std::size_t most) {
 
 class Canvas {
  public:
-  explicit Canvas(const Plot& plot)
+  /// The axes have room for `all` the plots.
+  Canvas(const Plot& plot, const std::vector<Plot>& all)
       : plot_(plot),
-        x_(gather({&PlotPoint::x}), plot.x_is_log, plot_left, plot_right),
-        y_(gather({&PlotPoint::y, &PlotPoint::low, &PlotPoint::high}, plot.level), true,
-           plot_bottom, plot_top) {}
+        x_(gather(all, {&PlotPoint::x}, false), plot.x_is_log, plot_left, plot_right),
+        y_(gather(all, {&PlotPoint::y, &PlotPoint::low, &PlotPoint::high}, true), plot.y_is_log,
+           plot_bottom, plot_top, 0.2) {}
 
+  [[nodiscard]] std::string drawing() const {
+    std::string svg = frame();
+    for (std::size_t index = 0; index < plot_.lines.size(); ++index) svg += line(index);
+    return svg;
+  }
+
+ private:
   [[nodiscard]] std::string frame() const {
     constexpr const char* grid = "#e4e4e4";
     std::string svg =
@@ -86,7 +94,8 @@ class Canvas {
     return svg +
            stroke(fmt::format("M{} {:.1f}H{}", plot_left, y, plot_right), "#555",
                   R"(stroke-dasharray="2 3")") +
-           text_at(plot_right, y - 5, R"(text-anchor="end" fill="#555")", plot_.level_label);
+           text_at(plot_right, y + (plot_.x_is_log ? 14 : -5), R"(text-anchor="end" fill="#555")",
+                   plot_.level_label);
   }
 
   [[nodiscard]] std::string line(std::size_t index) const {
@@ -113,21 +122,24 @@ class Canvas {
     }
     const double y = legend_top + legend_pitch * static_cast<double>(index);
     const std::string caveat = own.points.empty() ? " (no values)"
-                               : hidden > 0       ? fmt::format(" ({} missing or 0)", hidden)
+                               : hidden > 0       ? fmt::format(" ({} {})", hidden, plot_.gap_label)
                                                   : "";
     return svg + stroke(fmt::format("M{} {}h28", plot_left, y - 4), colour, width) +
            marker_at(index, plot_left + 14, y - 4) +
            text_at(plot_left + 36, y, "", shortened(own.label + caveat, 78));
   }
 
- private:
-  [[nodiscard]] std::vector<double> gather(std::initializer_list<double PlotPoint::*> members,
-                                           double more = no_value) const {
-    std::vector<double> values{more};
-    for (const PlotLine& line : plot_.lines) {
-      for (const auto member : members) {
-        for (const PlotPoint& point : line.points) values.push_back(point.*member);
-        for (const PlotPoint& point : line.fit) values.push_back(point.*member);
+  static std::vector<double> gather(const std::vector<Plot>& plots,
+                                    std::initializer_list<double PlotPoint::*> members,
+                                    bool with_levels) {
+    std::vector<double> values;
+    for (const Plot& plot : plots) {
+      if (with_levels) values.push_back(plot.level);
+      for (const PlotLine& line : plot.lines) {
+        for (const auto member : members) {
+          for (const PlotPoint& point : line.points) values.push_back(point.*member);
+          for (const PlotPoint& point : line.fit) values.push_back(point.*member);
+        }
       }
     }
     return values;
@@ -167,16 +179,28 @@ std::string escaped(std::string_view text) {
   return safe;
 }
 
-std::string plot_svg(const Plot& plot) {
-  const Canvas canvas(plot);
+std::string grid_svg(const std::vector<Plot>& plots) {
+  std::size_t lines = 0;
+  for (const Plot& plot : plots) lines = std::max(lines, plot.lines.size());
+  const double height = legend_top + legend_pitch * static_cast<double>(lines) - 4;
+  const std::size_t rows = (plots.size() + 1) / 2;
   std::string svg = fmt::format(
       "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"{0}\" height=\"{1}\" viewBox=\"0 0 {0} "
       "{1}\" role=\"img\" font-family=\"Helvetica, Arial, sans-serif\" font-size=\"12\" "
-      "fill=\"#222\">\n<title>{2}</title>\n<rect width=\"{0}\" height=\"{1}\" fill=\"#fff\"/>\n{3}",
-      canvas_width, legend_top + legend_pitch * static_cast<double>(plot.lines.size()) - 4,
-      escaped(plot.title), canvas.frame());
-  for (std::size_t line = 0; line < plot.lines.size(); ++line) svg += canvas.line(line);
+      "fill=\"#222\">\n<title>{2}</title>\n<rect width=\"{0}\" height=\"{1}\" fill=\"#fff\"/>\n",
+      plots.size() > 1 ? 2 * canvas_width : canvas_width, height * static_cast<double>(rows),
+      escaped(join(plots, "; ", &Plot::title)));
+  for (std::size_t i = 0; i < plots.size(); ++i) {
+    const std::string drawing = Canvas(plots[i], plots).drawing();
+    const std::size_t row = i / 2;
+    svg += i == 0 ? drawing
+                  : fmt::format("<g transform=\"translate({} {})\">\n{}</g>\n",
+                                canvas_width * static_cast<double>(i % 2),
+                                height * static_cast<double>(row), drawing);
+  }
   return svg + "</svg>\n";
 }
+
+std::string plot_svg(const Plot& plot) { return grid_svg({plot}); }
 
 }  // namespace deepnorm

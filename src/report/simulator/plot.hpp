@@ -27,7 +27,6 @@ struct PlotLine {
   std::vector<PlotPoint> fit{};
 };
 
-/// The y axis is logarithmic.
 struct Plot {
   std::string title;
   std::string subtitle{};
@@ -38,10 +37,16 @@ struct Plot {
   /// A level to mark, such as the loss at chance.
   double level = no_value;
   std::string level_label{};
+  bool y_is_log = true;
+  /// What the legend calls a point that has no value.
+  std::string gap_label = "missing or 0";
 };
 
 /// One SVG element, which stands alone or inside HTML. Lines differ in marker as well as colour.
 std::string plot_svg(const Plot& plot);
+
+/// Panels with the same axes, two abreast.
+std::string grid_svg(const std::vector<Plot>& plots);
 
 /// Text for HTML or XML, in an element or an attribute.
 std::string escaped(std::string_view text);
@@ -50,7 +55,8 @@ std::string escaped(std::string_view text);
 class Axis {
  public:
   /// Values with no place on the axis are ignored. `start` and `end` are in pixels.
-  Axis(const std::vector<double>& values, bool is_log, double start, double end);
+  Axis(const std::vector<double>& values, bool is_log, double start, double end,
+       double least_linear_span = 2);
 
   [[nodiscard]] bool can_show(double value) const;
   [[nodiscard]] double pixel(double value) const;
@@ -61,6 +67,7 @@ class Axis {
   [[nodiscard]] double scaled(double value) const;
 
   bool is_log_;
+  double least_step_;
   double start_;
   double end_;
   double low_ = 0;

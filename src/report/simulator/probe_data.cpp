@@ -65,6 +65,8 @@ Json series_json(const ProbeResult& result, const Series& series) {
   for (const Point& point : series.points) {
     if (result.shard || point.complete()) {
       points.push_back(point_json(point, result.shard.has_value()));
+      points.back()["starting_lr"] =
+          result.shard ? std::nullopt : starting_learning_rate(result, point);
     }
   }
   Json json = {{"scheme", series.recipe.scheme.name}, {"points", points}};
@@ -77,19 +79,17 @@ Json series_json(const ProbeResult& result, const Series& series) {
 std::string probe_csv(const std::string& json) {
   std::vector<Row> rows{{"scheme", "N", "M", "sublayers", "trials", "rate", "rate_low", "rate_high",
                          "bound_ratio", "slope", "slope_low", "slope_high", "verdict", "partial",
-                         "token_similarity"}};
+                         "token_similarity", "starting_lr"}};
   auto result = nlohmann::json::parse(json);
   const bool is_outside = result.contains("source");
   if (is_outside) rows.front().emplace_back("layers");
   for (auto& s : result["results"]) {
     for (auto& p : s["points"]) {
-      Row& row = rows.emplace_back();
-      for (const auto& cell : nlohmann::json::array(
-               {s["scheme"], p["N"], p["M"], p["sublayers"], p["trials"].size(), p["rate"],
-                p["rate_ci"][0], p["rate_ci"][1], p["bound_ratio"], s["slope"], s["slope_ci"][0],
-                s["slope_ci"][1], s["verdict"], result["partial"], p["token_similarity"]})) {
-        row.push_back(cell.is_string() ? csv_label(cell) : cell.is_null() ? "" : cell.dump());
-      }
+      Row& row = rows.emplace_back(
+          csv_row({s["scheme"], p["N"], p["M"], p["sublayers"], p["trials"].size(), p["rate"],
+                   p["rate_ci"][0], p["rate_ci"][1], p["bound_ratio"], s["slope"], s["slope_ci"][0],
+                   s["slope_ci"][1], s["verdict"], result["partial"], p["token_similarity"],
+                   p["starting_lr"]}));
       if (is_outside) row.push_back(p["layers"].dump());
     }
   }
@@ -110,9 +110,7 @@ Json probe_json(const ProbeResult& result) {
   Json json = result_json(result.is_verification ? "verify" : "measure",
                           probe_settings(settings, execution, result.is_verification).save(),
                           result.backend, result.partial);
-  json["shard"] =
-      result.shard ? Json::object({{"index", result.shard->index}, {"count", result.shard->count}})
-                   : Json();
+  json["shard"] = shard_json(result.shard);
   for (const Series& series : result.series) json["results"].push_back(series_json(result, series));
   return json;
 }
@@ -141,6 +139,7 @@ Report outside_report(const OutsideRates& rates, const std::string& command,
                   {"layers", series.points[i].model.depth()}});
     if (details.encoder_token_similarity)
       point["encoder_token_similarity"] = details.encoder_token_similarity;
+    point["starting_lr"] = details.starting_learning_rate;
     result["points"].push_back(point);
   }
   if (series.judgement) {

@@ -5,6 +5,7 @@
 
 #include "deepnorm/growth.hpp"
 #include "experiment/ladder.hpp"
+#include "experiment/starting_rate.hpp"
 #include "report/simulator/reports.hpp"
 #include "support/numbers.hpp"
 #include "support/table.hpp"
@@ -114,7 +115,7 @@ std::string remedy_for_growth(const ProbeResult& result) {
     return wrapped(
         "To bound it, use --scheme completep, which keeps a pre-norm stack, or use --scheme "
         "deepnorm, and scale the learning rates with --base-layers L, a depth at which yours "
-        "works.");
+        "works with DeepNorm.");
   }
   if (has_relative_depth(recipe.scheme)) return {};
   const auto deepnorms = predict_growth(s.model, {}, s.optimizer).slope;
@@ -122,8 +123,9 @@ std::string remedy_for_growth(const ProbeResult& result) {
     return "To bound it, use --scheme deepnorm.\n";
   }
   return wrapped(fmt::format(
-      "To bound it, {}scale the learning rates with --base-layers L, a depth at which yours works, "
-      "such as --base-layers 6. deepnorm-calc --optimizer {} gives the multipliers for it.",
+      "To bound it, {}scale the learning rates with --base-layers L, a depth at which yours works "
+      "with the same scheme, such as --base-layers 6. deepnorm-calc --optimizer {} gives the "
+      "multipliers for it.",
       needs_deepnorm ? "use --scheme deepnorm, and " : "", name_of(s.optimizer)));
 }
 
@@ -132,6 +134,31 @@ std::string coverage_text(const Simulation& s) {
   return fmt::format("This covers only the first step of {}{}.\n", step_text(s),
                      is_papers ? ". For Adam: --optimizer adam --train all" : "") +
          (s.narrowed_from ? wrapped(narrowing_text(s, false)) : "");
+}
+
+/// For the model's own depth, or without a verdict for each that was measured.
+std::string starting_text(const ProbeResult& result) {
+  const Simulation& s = result.settings.simulation;
+  if (s.trained != Trained::all || !starting_rule(s.optimizer).is_supported) return {};
+  std::vector<Row> rows{{"starting lr", "layers", "scheme"}};
+  for (const Series& series : result.series) {
+    for (const Point& point : series.points) {
+      if (result.is_verification && point.model.depth() != s.model.depth()) continue;
+      const std::optional<double> rate = starting_learning_rate(result, point);
+      rows.push_back({rate                           ? fmt::format("{:g}", *rate)
+                      : collapse_of({point}).empty() ? "none"
+                                                     : "none: collapsed",
+                      depth_text(point.model), series.recipe.scheme.name});
+    }
+  }
+  std::string remark = starting_rate_text(s.optimizer);
+  if (s.narrowed_from)
+    remark += " It is the narrow model's, and not yours. For yours, run measure without --narrow.";
+  if (s.batch != Simulation{}.batch || s.sequence_length != Simulation{}.sequence_length)
+    remark +=
+        " The rule was tested with the probe's default --batch and --seq, whatever the batch in "
+        "training.";
+  return rows.size() == 1 ? "" : '\n' + table_text(rows, "lrl") + '\n' + wrapped(remark);
 }
 
 /// measure has no verdict to carry these doubts.
@@ -151,10 +178,14 @@ std::string doubts_text(const ProbeResult& result) {
 
 std::string outside_text(const OutsideRates& rates) {
   const Series& series = rates.series;
-  std::vector<Row> rows{{"layers", "trials", "rate", "token similarity"}};
+  std::vector<Row> rows{{"layers", "trials", "rate", "token similarity", "starting lr"}};
+  auto details = rates.details.begin();
+  bool has_start = false;
   for (const Point& point : series.points) {
+    const std::optional<double> start = (details++)->starting_learning_rate;
+    has_start = has_start || start;
     rows.push_back({depth_text(point.model), std::to_string(point.trials.size()), rate_cell(point),
-                    similarity_cell({point})});
+                    similarity_cell({point}), start ? fmt::format("{:g}", *start) : "-"});
   }
   std::string text =
       wrapped(
@@ -166,7 +197,8 @@ std::string outside_text(const OutsideRates& rates) {
         verdict_cell(j->verdict), slope_cell(*j), slope_threshold);
   }
   const std::string& note = series.judgement ? series.judgement->note : rates.doubt;
-  return text + (note.empty() ? "" : wrapped(note));
+  return text + (note.empty() ? "" : wrapped(note)) +
+         (has_start ? wrapped(starting_rate_text(*rates.optimizer)) : "");
 }
 
 std::string probe_text(const ProbeResult& result) {
@@ -191,11 +223,11 @@ std::string probe_text(const ProbeResult& result) {
         rows.push_back({s.recipe.scheme.name, ratio_cell(s), similarity_cell(s.points)});
       text += '\n' + table_text(rows, "l");
     }
-    return text + doubts_text(result) + '\n' + coverage_text(simulation);
+    return text + doubts_text(result) + '\n' + coverage_text(simulation) + starting_text(result);
   }
   text += verdict_table(result) + coverage_text(simulation);
   const bool grows = result.series.front().judgement->verdict == Verdict::grows;
-  return text + (grows ? remedy_for_growth(result) : "");
+  return text + (grows ? remedy_for_growth(result) : "") + starting_text(result);
 }
 
 }  // namespace deepnorm

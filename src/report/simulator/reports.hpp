@@ -1,6 +1,6 @@
 #pragma once
 
-#include "deepnorm/training.hpp"
+#include "deepnorm/sweep.hpp"
 #include "experiment/known_answer.hpp"
 #include "experiment/outside_rates.hpp"
 #include "formats/depths.hpp"
@@ -22,6 +22,11 @@ Report outside_report(const OutsideRates& rates, const std::string& command,
 std::string outside_text(const OutsideRates& rates);
 
 std::string training_text(const TrainingResult& result);
+Json sweep_json(const SweepResult& result);
+std::string sweep_text(const SweepResult& result);
+/// Adds "chance_loss", and on text "text".
+void add_task_json(const std::optional<TextFacts>& text, Json& result);
+std::optional<TextFacts> read_text_facts(const JsonField& result);
 
 /// Its JSON, but for "file", is also the file's metadata.
 Draft vector_report(const std::string& path, const Simulation& simulation,
@@ -29,11 +34,17 @@ Draft vector_report(const std::string& path, const Simulation& simulation,
 Draft backends_report(const std::vector<BackendStatus>& statuses, const BackendUsed& chosen);
 Draft selftest_report(const SelfTest& test);
 
+/// For the shards of a probe or of a sweep.
+Report merge_report(const std::vector<std::string>& paths);
+
 /// The most bytes in a saved result or shard.
 inline constexpr std::size_t max_result_bytes = 256'000'000;
 /// What begins every saved result.
 Json result_json(const std::string& command, const Json& settings, const BackendUsed& backend,
                  bool partial);
+Json shard_json(const std::optional<Shard>& shard);
+/// Text is guarded against spreadsheets, and null is an empty cell.
+std::vector<std::string> csv_row(const std::vector<nlohmann::json>& cells);
 /// The "command" of a saved result. Throws InputError if it is none, or of a later format.
 std::string saved_command(const JsonField& document);
 BackendUsed read_backend(const JsonField& backend);
@@ -42,6 +53,14 @@ BackendUsed read_backend(const JsonField& backend);
 std::string shape_text(const Simulation& simulation);
 /// What carries over from a narrowed shape to the real one; empty if it is the real one.
 std::string narrowing_text(const Simulation& simulation, bool is_training);
+/// "reverse a sequence".
+std::string task_text(const TrainingSettings& settings);
+/// "300 steps of Adam on every tensor, no warm-up".
+std::string schedule_text(const TrainingSettings& settings);
+/// What the losses on a text are held to, and why they may mislead; empty without a text.
+std::string text_remarks(const TrainingSettings& settings, const std::optional<TextFacts>& text);
+/// What a starting rate is, and where the rule is known to fail.
+std::string starting_rate_text(Optimizer optimizer);
 /// "simd (AVX2)".
 std::string backend_text(const BackendUsed& backend, Precision precision);
 /// "SGD on the weight matrices".

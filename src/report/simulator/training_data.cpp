@@ -13,6 +13,7 @@ Json run_json(const TrainingRun& run) {
   Json json{{"scheme", run.recipe.scheme.name},
             {"diagnosis", run.diagnosis ? Json(name_of(*run.diagnosis)) : Json()},
             {"final_loss", run.final_loss()},
+            {"training_loss", run.training_loss()},
             {"first_update", run.first_update()},
             {"diverged_at", run.diverged_at},
             {"loss", run.losses},
@@ -64,13 +65,30 @@ std::string training_csv(const TrainingResult& result) {
 
 }  // namespace
 
+void add_task_json(const std::optional<TextFacts>& text, Json& result) {
+  result["chance_loss"] = yardstick_of(text).chance;
+  if (!text) return;
+  result["text"] = {{"bytes", text->bytes},
+                    {"training_bytes", text->training_bytes},
+                    {"fingerprint", text->fingerprint},
+                    {"pair_loss", text->pair_loss}};
+}
+
+std::optional<TextFacts> read_text_facts(const JsonField& result) {
+  const std::optional<JsonField> text = result.optional("text");
+  if (!text) return std::nullopt;
+  return TextFacts{(*text)["bytes"].whole(1, INT64_MAX / 2),
+                   (*text)["training_bytes"].whole(1, INT64_MAX / 2), (*text)["fingerprint"].text(),
+                   result["chance_loss"].number(), (*text)["pair_loss"].number()};
+}
+
 Report report(const TrainingResult& result) {
   if (result.runs.empty()) throw InputError("the result is empty. Give one from train.");
   TrainingSettings settings = result.settings;
   Execution execution{result.backend.kind, result.precision};
   Json json = result_json("train", training_settings(settings, execution).save(), result.backend,
                           result.partial);
-  json["chance_loss"] = chance_loss();
+  add_task_json(result.text, json);
   for (const TrainingRun& run : result.runs) json["results"].push_back(run_json(run));
   Report made =
       Draft{training_text(result), json, result.partial ? Status::interrupted : Status::done}

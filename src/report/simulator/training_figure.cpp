@@ -59,14 +59,12 @@ Figure training_figure(const JsonField& document, const TrainingSettings& settin
                                 ? "sublayer, from the input"
                                 : fmt::format("sublayer: the encoder's {}, then the decoder's",
                                               model.stack(Side::encoder).sublayers());
-  Figure figure{.title = "train: " + title_of(model),
-                .notes = {"The task is a toy, reversing a sequence. It shows whether training is "
-                          "stable, and says nothing of a real model's quality."}};
+  Figure figure{.title = "train: " + title_of(model), .notes = {task_note(settings)}};
   figure.plots = {{.title = "Loss",
                    .x_label = "step",
                    .y_label = "cross-entropy",
-                   .level = chance_loss(),
-                   .level_label = "chance"},
+                   .level = yardstick_of(read_text_facts(document)).chance,
+                   .level_label = settings.text ? "byte frequencies" : "chance"},
                   {.title = "How far the output has moved",
                    .x_label = "step",
                    .y_label = "rms(F - F0) on a fixed batch",

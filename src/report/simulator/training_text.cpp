@@ -99,7 +99,8 @@ std::string signs_of_failure(const TrainingRun& run, const Model& model) {
   return " Evidence: " + join(signs, "; ") + '.';
 }
 
-std::string diagnosis_text(const TrainingRun& run, const TrainingSettings& settings) {
+std::string diagnosis_text(const TrainingRun& run, const TrainingSettings& settings,
+                           const Yardstick& yardstick) {
   const Model& model = settings.simulation.model;
   const std::string& name = run.recipe.scheme.name;
   if (!run.diagnosis) {
@@ -110,9 +111,11 @@ std::string diagnosis_text(const TrainingRun& run, const TrainingSettings& setti
     return fmt::format("{} diverged: the loss was not finite at step {}.", name, *run.diverged_at);
   }
   const std::string loss = fmt::format("the final loss is {}% of chance.",
-                                       significant(100 * run.final_loss() / chance_loss(), 2));
+                                       significant(100 * run.final_loss() / yardstick.chance, 2));
   if (*run.diagnosis == Diagnosis::learned) return fmt::format("{} learned: {}", name, loss);
-  if (*run.diagnosis == Diagnosis::learning && !can_show_stall(settings)) {
+  if (*run.diagnosis == Diagnosis::learning && !yardstick.is_learnable)
+    return fmt::format("{}: {}", name, loss);
+  if (*run.diagnosis == Diagnosis::learning && !can_show_stall(settings, yardstick)) {
     return fmt::format(
         "{}: {} It takes {} steps at the full learning rate to tell a slow start from a stall: "
         "raise --steps.",
@@ -130,17 +133,19 @@ std::string diagnosis_text(const TrainingRun& run, const TrainingSettings& setti
 std::string training_text(const TrainingResult& result) {
   const TrainingSettings& settings = result.settings;
   const Simulation& simulation = settings.simulation;
+  const Yardstick yardstick = yardstick_of(result.text);
   std::string text = fmt::format(
-      "{}; seed {}, {}\n{}\n{}\nLearning to reverse a sequence: {} of {}, lr {:g}, {}\n\n{}\n"
+      "{}; seed {}, {}\n{}\n{}\n{}\n{}\n"
       "From the first step to the last recorded one; the loss at chance is {:.2f}:\n\n{}\n",
       title_of(simulation.model), simulation.seed, backend_text(result.backend, result.precision),
-      shape_text(simulation), particulars_text(simulation), counted(settings.steps, "step"),
-      step_text(simulation), settings.learning_rate,
-      settings.warmup > 0 ? fmt::format("warm-up {}", settings.warmup) : "no warm-up",
-      loss_table(result), chance_loss(), summary_table(result));
+      shape_text(simulation), particulars_text(simulation),
+      wrapped(fmt::format("Learning to {}: {}, lr {:g}", task_text(settings),
+                          schedule_text(settings), settings.learning_rate)),
+      loss_table(result), yardstick.chance, summary_table(result));
   for (const TrainingRun& run : result.runs) {
-    text += wrapped(diagnosis_text(run, settings), 2);
+    text += wrapped(diagnosis_text(run, settings, yardstick), 2);
   }
+  text += text_remarks(settings, result.text);
   if (simulation.narrowed_from) text += wrapped(narrowing_text(simulation, true));
   return text + (result.partial ? "Partial: the run was interrupted.\n" : "");
 }

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include "experiment/starting_rate.hpp"
+#include "experiment/task.hpp"
 #include "support/table.hpp"
 #include "support/text.hpp"
 
@@ -39,6 +41,51 @@ std::string narrowing_text(const Simulation& simulation, bool is_training) {
          "64. Slopes differed by up to 0.7. The wide rate was 1 to 42 times the narrow one, so "
          "take "
          "no learning rate from this run.";
+}
+
+std::string task_text(const TrainingSettings& settings) {
+  if (!settings.text) return "reverse a sequence";
+  const EnumMap<Arch, const char*, 3> tasks{
+      {"fill in masked bytes of", "predict the next byte of", "continue a passage of"}};
+  return fmt::format("{} {}", tasks[settings.simulation.model.arch()], in_quotes(*settings.text));
+}
+
+std::string schedule_text(const TrainingSettings& settings) {
+  return fmt::format(
+      "{} of {}, {}", counted(settings.steps, "step"), step_text(settings.simulation),
+      settings.warmup > 0 ? fmt::format("warm-up {}", settings.warmup) : "no warm-up");
+}
+
+std::string text_remarks(const TrainingSettings& settings, const std::optional<TextFacts>& text) {
+  if (!text) return {};
+  std::string remarks = fmt::format(
+      "The final loss is on held-out text. Chance is the loss of the file's own byte frequencies, "
+      "{:.2f}, and byte pairs give {:.2f}.",
+      text->frequency_loss, text->pair_loss);
+  if (!yardstick_of(text).is_learnable)
+    remarks +=
+        " So there may be nothing more to learn in this file, and a stall cannot be told. Give "
+        "another.";
+  const Simulation& s = settings.simulation;
+  const double passes = static_cast<double>(settings.steps) *
+                        static_cast<double>(s.batch * s.sequence_length) /
+                        static_cast<double>(text->training_bytes);
+  if (s.model.arch() == Arch::encoder && s.sequence_length > 8)
+    remarks +=
+        " With --seq over 8, even a healthy encoder can stay at chance for hundreds of steps, so a "
+        "stall may be a slow start.";
+  if (passes > 4) {
+    remarks += fmt::format(
+        " The run sees each byte about {:.0f} times, so a high loss may come from learning them by "
+        "heart.",
+        passes);
+  }
+  return wrapped(remarks);
+}
+
+std::string starting_rate_text(Optimizer optimizer) {
+  return fmt::format("The starting lr is {} / rate: a rate to start from, not the best one.",
+                     starting_rule(optimizer).move);
 }
 
 std::string backend_text(const BackendUsed& backend, Precision precision) {

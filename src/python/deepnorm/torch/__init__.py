@@ -21,7 +21,7 @@ from .._core import InputError
 from . import _multipliers
 from ._ladder import ladder
 from ._observation import inspection, observation, views_of
-from ._probe import Loss, Optimizers, learning_rate, listed
+from ._probe import Loss, Optimizers, learning_rates, listed
 from ._reading import read
 from ._running import Example, unwrapped
 from ._trace import bypassed_parameters, trace
@@ -138,11 +138,11 @@ def audit(
             "class": type(each).__name__,
             "groups": [
                 {
-                    "lr": learning_rate(group),
+                    "lr": rate,
                     "eps": group["eps"] if isinstance(group.get("eps"), float) else None,
                     "params": [names[p] for p in group["params"] if p in names],
                 }
-                for group in each.param_groups
+                for group, rate in zip(each.param_groups, learning_rates(each), strict=True)
             ],
         }
         for each in ([] if optimizer is None else listed(optimizer))

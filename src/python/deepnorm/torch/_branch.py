@@ -19,9 +19,9 @@ import torch
 from torch import Tensor
 
 from ._rows import Product, as_ranges, factors_of, mask_before, product_at, rows_under
-from ._steps import GUARDS, MOVES, Passage, Step, Steps, gain_of, passage
+from ._steps import MOVES, Passage, Step, Steps, gain_of, passage
 from ._stream import Addition, terms_of
-from ._trace import SOFTMAXES, Node, attention_operands
+from ._trace import GUARDS, SOFTMAXES, Node, attention_operands
 
 #: Experts' outputs are joined by these.
 JOINS = {"add", "sub", "sum", "index_add", "index_put", "scatter_add", "scatter", "index_copy"}
@@ -29,6 +29,8 @@ CUTS = {"slice", "select", "split", "split_with_sizes", "unsafe_split", "unbind"
 CUTS |= {"index_select"}
 BIASES = {"tail": "last_bias", "value": "inner_bias", "up": "inner_bias", "gate": "inner_bias"}
 BIASES |= dict.fromkeys(("query", "key", "score", "router"), "score_bias")
+#: The factors in GELU's formulas.
+GELU_FACTORS = (0.5, 0.5**0.5, (2 / math.pi) ** 0.5, 0.044715, 1.702)
 SHORT = {"query": "q", "key": "k", "value": "v"}
 
 
@@ -62,6 +64,10 @@ class Branch:
     mixers: set[str] = field(default_factory=set)
     norms: set[str] = field(default_factory=set)
     is_cut: bool = False
+    #: What each attention weighs. Heads may be modules of their own.
+    all_values: list[Node] = field(default_factory=list)
+    #: The operations that were passed, in each state.
+    passed: list[tuple[str, Node]] = field(default_factory=list)
     inner_factor: float = 1
     kind: str = "other"
 
@@ -87,7 +93,10 @@ class Reader:
         self.branches: list[Branch] = []
         #: Ends of the tail that are no matrix, with what was passed on the way.
         self.loose_ends: list[tuple[Node, Passage]] = []
-        self.routers: list[Branch] = []
+        #: Whether a multiplier lies where it is not the whole branch's.
+        self.has_hidden_factor = False
+        #: Whether one tensor is added twice.
+        self.has_repeated_term = False
         self.tail_nodes: set[Node] = set()
         self._read_tail()
 
@@ -114,10 +123,12 @@ class Reader:
 
     def _read_tail(self) -> None:
         addition = self.addition
-        stack = [(addition.end, Passage())]
+        # The last item says whether only sums and steps lie between the node and the end.
+        stack = [(addition.end, Passage(), True)]
         while stack:
-            node, passed = stack.pop()
+            node, passed, is_term = stack.pop()
             if node is addition.fork or node in self.tail_nodes:
+                self.has_repeated_term |= is_term and node not in addition.skip
                 continue
             if not node.is_active:
                 self.uses += [Use(name, "last_bias") for name in node.parameters]
@@ -128,21 +139,36 @@ class Reader:
                 self.loose_ends.append((node, passed))
             elif step := self.steps[node]:
                 self.uses += uses_of_step(step, "tail")
-                stack.append((step.source, passed.then_earlier(step)))
+                stack.append((step.source, passed.then_earlier(step), is_term))
             elif terms:
-                stack += [(x, passed.then_earlier(Step("scale", x, k))) for x, k in terms]
+                stack += [(x, passed.then_earlier(Step("scale", x, k)), is_term) for x, k in terms]
             elif (product := product_at(node)) and not product.has_window:
                 self.branches.append(self._read_branch(product, passed))
-            elif weights or node.name in JOINS or node.name in MOVES or node.name in GUARDS:
-                stack += [(operand, passed) for operand in node.inputs if operand is not weights]
+            elif weights or node.name in JOINS or node.name in MOVES or node.is_idle_guard:
+                stack += [(x, passed, False) for x in node.inputs if x is not weights]
                 if weights:
                     self._read_router(weights)
             else:
                 self.loose_ends.append((node, passed))
 
+    def _note_hidden_factors(self, branch: Branch, counted: set[Node]) -> None:
+        """A factor before a softmax or a sigmoid is a temperature, and leaves the size alone."""
+        names = {node.name for _, node in branch.passed}
+        usual = (1, *GELU_FACTORS) if names & {"tanh", "erf", "sigmoid"} else (1,)
+        for state, node in branch.passed:
+            step = self.steps[node]
+            if not step or step.kind != "scale" or step.multiplier or node in counted:
+                continue
+            is_weight = self._softmax_behind(node, SOFTMAXES | {"sigmoid"}) is not None
+            if state in ("up", "gate", "value") or (state in ("score", "router") and is_weight):
+                known = usual if state in ("up", "gate") else (1,)
+                is_known = any(math.isclose(abs(step.factor), k, rel_tol=1e-3) for k in known)
+                self.has_hidden_factor |= not is_known
+
     def _read_router(self, node: Node) -> None:
         router = Branch(Product(node, node, node, 0, 0, 0), Passage())
         self._walk(router, "router", with_masks=False)
+        self._note_hidden_factors(router, set())
         for product, states in router.products.items():
             role = "router" if "router" in states else "unknown"
             self.uses += [Use(name, role) for name in product.weight.parameters]
@@ -155,11 +181,17 @@ class Reader:
         if is_fused and not branch.mixers:
             branch = Branch(last, tail)
             self._walk(branch, "up", with_masks=True)
+        fork = self.addition.fork
+        factor = passage(self.steps, last.data, fork).factor
         # Half of a product is how GELU is often written.
-        factor = passage(self.steps, last.data, self.addition.fork).factor
-        is_activation = factor == 0.5 and self.steps.root(last.data).name == "mul"
-        branch.inner_factor *= 1 if is_activation else factor
+        is_gelu = any(node.name in ("tanh", "erf") for _, node in branch.passed)
+        is_half = is_gelu and factor == 0.5 and self.steps.root(last.data).name == "mul"
+        on_values = [passage(self.steps, values, fork).factor for values in branch.all_values]
+        branch.inner_factor = (1 if is_half else factor) * agreed(on_values or [1])
         self._assign_roles(branch)
+        if branch.kind in ("attn", "cross", "ffn") and not tail.has_norm:
+            lines = (self.steps.line(end, fork) for end in (last.data, *branch.all_values))
+            self._note_hidden_factors(branch, {node for line in lines for node, _ in line})
         return branch
 
     def _add_biases(self, product: Product, state: str) -> None:
@@ -187,6 +219,7 @@ class Reader:
                     self.uses += uses_of_step(step, "router" if "router" in states else "deep")
             elif node.id > fork.id:
                 for state, mask in states.items():
+                    branch.passed.append((state, node))
                     for operand, then, keeps_mask in self._follow(branch, node, state, mask):
                         if not operand.is_active and operand is not fork:
                             self._add_operand(node, operand, then)
@@ -216,13 +249,13 @@ class Reader:
             is_through = state in ("router", "score")
             return [(product.data, state if is_through else "deep", False)]
         factors = factors_of(node)
-        if state in ("up", "gate") and not branch.attention:
+        if state in ("up", "gate"):
             if operands := attention_operands(node):
                 self._note_attention(branch, node, operands[2])
                 named = dict(zip(operands, ("query", "key", "value"), strict=True))
                 return [(x, named.get(x, "score"), False) for x in node.inputs]
             for weights, values in (factors, factors[::-1]) if factors else ():
-                if softmax := self._softmax_behind(weights):
+                if softmax := self._softmax_behind(weights, SOFTMAXES):
                     self._note_attention(branch, softmax, values)
                     return [(weights, "score", False), (values, "value", False)]
         if (
@@ -250,14 +283,18 @@ class Reader:
 
     def _note_attention(self, branch: Branch, softmax: Node, values: Node) -> None:
         branch.attention, branch.values = softmax, values
-        branch.inner_factor *= passage(self.steps, values, self.addition.fork).factor
+        branch.all_values.append(values)
 
-    def _softmax_behind(self, node: Node) -> Node | None:
+    def _softmax_behind(self, node: Node, names: set[str]) -> Node | None:
+        """One of `names`, or an exponential that is then divided by something."""
+        is_divided = False
         while node.id > self.addition.fork.id and not factors_of(node):
-            if node.name in SOFTMAXES or node.name == "exp" and node.shape[-2:].count(1) == 0:
+            is_exponential = node.name == "exp" and node.shape[-2:].count(1) == 0
+            if node.name in names or (is_exponential and is_divided):
                 return node
             active = [operand for operand in node.inputs if operand.is_active]
-            if not active or not (node.name in MOVES | GUARDS or node.name in ("mul", "div")):
+            is_divided = is_divided or (node.name in ("mul", "div") and len(active) == 2)
+            if not active or node.name not in MOVES | GUARDS | {"mul", "div", "topk"}:
                 break
             node = active[0]
         return None
@@ -290,7 +327,9 @@ class Reader:
             branch.kind = "conv" if is_conv else "other"
             roles = {"tail": "out"}
         for product, state, rows in [(branch.last, "tail", rows_under(branch.last, None)), *parts]:
-            self.uses += _uses_of_matrix(product, roles.get(state, "unknown"), rows)
+            is_head = len(branch.all_values) > 1 and state in SHORT
+            count = sum(len(own) for _, s, own in parts if s == state) if is_head else len(rows)
+            self.uses += _uses_of_matrix(product, roles.get(state, "unknown"), rows, count)
 
 
 def _rows_by_state(product: Product, masks: dict[str, Tensor | None]) -> dict[str, set[int]]:
@@ -307,12 +346,13 @@ def _rows_by_state(product: Product, masks: dict[str, Tensor | None]) -> dict[st
     return {state: own for state, own in rows.items() if own}
 
 
-def _uses_of_matrix(product: Product, role: str, rows: set[int]) -> list[Use]:
+def _uses_of_matrix(product: Product, role: str, rows: set[int], outputs: int) -> list[Use]:
+    """`outputs` counts the rows of all heads, where each head has a matrix of its own."""
     stored = product.stored()
     if stored is None or product.has_window:
         return [Use(name, "unknown") for name in product.weight.parameters]
     name, axis, first = stored
-    shape = len(rows), product.columns
+    shape = outputs, product.columns
     if axis is not None:
         return [Use(name, role, shape, axis, as_ranges(rows, first))]
     if len(rows) < product.rows and not role.startswith("ffn"):

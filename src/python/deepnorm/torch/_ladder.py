@@ -9,7 +9,7 @@ from torch import nn
 from .._call import Result, as_json, progress
 from .._core import InputError, probe_report
 from ._observation import inspection
-from ._probe import Loss, Optimizers, Trial, learning_rate, listed, stack_ends, trial
+from ._probe import Loss, Optimizers, Trial, learning_rates, listed, stack_ends, trial
 from ._reading import read
 from ._running import Example, random_state_kept, unwrapped
 from ._trace import trace
@@ -26,6 +26,7 @@ def _point(layers: int, found: Result, trials: list[Trial], rate: float) -> dict
         "M": found["M"],
         "sublayers": sum(stack["sublayers"] for stack in found["stacks"]) or None,
         "branch_share": min((share for share in shares if share is not None), default=None),
+        "moved_share": max(each.moved_share for each in trials),
         "trials": [each.move / rate for each in trials],
         "larger_step_trials": [each.larger_move / rate for each in trials],
         "token_similarity": similarities(-1),
@@ -61,8 +62,11 @@ def ladder(
                         raise InputError(f"make({layers}) is no deeper than the model before it.")
                     operations = len(reading.trace.nodes)
                 # One rate for the whole ladder, so that a rate that falls with depth counts.
-                groups = [group for each in optimizers for group in each.param_groups]
-                rate = rate or max(learning_rate(g) / (g.get("lr_multiplier") or 1) for g in groups)
+                rate = rate or max(
+                    own / (group.get("lr_multiplier") or 1)
+                    for each in optimizers
+                    for group, own in zip(each.param_groups, learning_rates(each), strict=True)
+                )
                 if not rate > 0:
                     raise InputError("the optimizer's learning rate is 0.")
                 measured.append(trial(model, optimizers, example, reading, loss, own_seed + 1))
@@ -74,4 +78,5 @@ def ladder(
         f"{' and '.join(type(each).__name__ for each in optimizers)} at lr {rate:g}, on {watched}"
     )
     document = {"name": type(model).__name__, "about": about, "points": points}
+    document["optimizer"] = " ".join(type(each).__name__ for each in optimizers)
     return Result(probe_report(command, as_json(document)))

@@ -1,8 +1,10 @@
 """Multipliers that a forward hook puts on a module's output, and how to fold them away."""
 
 import math
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -42,11 +44,30 @@ def _require_multiplier(
     module: nn.Module, state: Mapping[str, Tensor], prefix: str, *rest: Any
 ) -> None:
     """Errors are raised even under strict=False, which passes over missing keys."""
-    if prefix + BUFFER not in state and any(prefix + name in state for name in module._parameters):
-        rest[-1].append(
-            f"The checkpoint has no {prefix}{BUFFER}: its weights are folded, or were not trained "
-            "with this multiplier. Load it into the plain model."
-        )
+    loaded = {p for name, p in module.named_parameters() if prefix + name in state}
+    for name, part in module.named_modules(prefix=prefix.rstrip(".")):
+        key = f"{name}.{BUFFER}".lstrip(".")
+        weights = {owner.get_parameter(own) for owner, own, _ in getattr(part, FOLDS, ())}
+        if key not in state and weights & loaded:
+            rest[-1].append(
+                f"The checkpoint has no {key}: its weights are folded, or were not trained with "
+                "this multiplier. Load it into the plain model."
+            )
+            return
+
+
+@cache
+def _marked(stock: type) -> type:
+    """torch.compile looks at a module's class and not its hooks, and would reuse a stock graph."""
+
+    def reduce(module: nn.Module, _protocol: int) -> tuple[Any, ...]:
+        return _blank, (stock,), module.__getstate__()
+
+    return type(stock.__name__, (stock,), {"__reduce_ex__": reduce, "__module__": stock.__module__})
+
+
+def _blank(stock: type) -> object:
+    return object.__new__(_marked(stock))
 
 
 def _folds(
@@ -156,7 +177,13 @@ def factors(
                         "Nothing is changed. Write the multipliers in forward."
                     )
                 folds.setdefault(site.module, {}).update(site.folds)
-    return {Site(m, tuple(folds[m].items())): factor for m, factor in wanted.items() if factor != 1}
+    # A hook whose factor is 1 lets fold see a weight that it shares with one whose factor is not.
+    scaled = {name for module, factor in wanted.items() if factor != 1 for name in folds[module]}
+    return {
+        Site(module, tuple(folds[module].items())): factor
+        for module, factor in wanted.items()
+        if scaled.intersection(folds[module])
+    }
 
 
 def multiply(model: nn.Module, site: Site, factor: float) -> None:
@@ -175,22 +202,33 @@ def multiply(model: nn.Module, site: Site, factor: float) -> None:
     dtype = torch.promote_types(like.dtype, torch.float32)
     module.register_buffer(BUFFER, torch.tensor(factor, dtype=dtype, device=like.device))
     module.register_forward_hook(_scale_output)
-    module.register_load_state_dict_pre_hook(_require_multiplier)
+    stock: type = type(module)
+    module.__class__ = _marked(stock)
+    # A hook sees only its own module's keys, and the weights may be beside the multiplier.
+    paths = [site.module.split("."), *(name.split(".")[:-1] for name, _ in site.folds)]
+    holder = model.get_submodule(".".join(os.path.commonprefix(paths)))
+    holder.register_load_state_dict_pre_hook(_require_multiplier)
 
 
 @torch.no_grad()
 def fold(model: nn.Module) -> None:
-    done: set[Tensor] = set()
+    changes: dict[Tensor, tuple[float, int]] = {}
+    for name, module in model.named_modules():
+        for owner, key, offset in getattr(module, FOLDS, ()):
+            change = float(getattr(module, BUFFER)), offset
+            if changes.setdefault(owner.get_parameter(key), change) != change:
+                raise InputError(
+                    f"{name!r} shares its {key} with a module that has another multiplier, so it "
+                    "cannot be folded. Nothing is changed. Untie them first."
+                )
+    for parameter, (factor, offset) in changes.items():
+        parameter.mul_(factor).add_(offset * (factor - 1))
     for module in model.modules():
-        if BUFFER not in module._buffers:
-            continue
-        factor = float(getattr(module, BUFFER))
-        for owner, key, offset in getattr(module, FOLDS):
-            if (parameter := owner.get_parameter(key)) not in done:
-                done.add(parameter)
-                parameter.mul_(factor).add_(offset * (factor - 1))
-        delattr(module, BUFFER)
-        delattr(module, FOLDS)
+        if BUFFER in module._buffers:
+            delattr(module, BUFFER)
+            delattr(module, FOLDS)
+            if type(module) is _marked(stock := type(module).__bases__[0]):
+                module.__class__ = stock
         for hooks in (module._forward_hooks, module._load_state_dict_pre_hooks):
             for key, hook in list(hooks.items()):
                 if getattr(hook, "hook", hook) in (_scale_output, _require_multiplier):

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map_only
 
 from .._core import InputError
 from ._reading import Reading
-from ._running import Example, arguments, model_kept, random_state_kept, tensors_in
+from ._running import Example, arguments, backward_graph, model_kept, random_state_kept, tensors_in
 
 Loss = Callable[[Any], Tensor]
 #: One, or several that share the parameters between them, as Muon and AdamW do.
@@ -37,6 +37,8 @@ class Trial:
     larger_move: float
     #: For each stack.
     similarities: list[float]
+    #: The share of the sublayers whose branch took a step.
+    moved_share: float
 
 
 class _SameChoices(TorchDispatchMode):
@@ -73,12 +75,14 @@ def listed(optimizers: Optimizers) -> list[Optimizer]:
     return given
 
 
-def learning_rate(group: dict[str, Any]) -> float:
-    """A scheduler may have set it to 0 for the first step."""
-    rate = group.get("initial_lr", group.get("lr"))
-    if rate is None:
+def learning_rates(optimizer: Optimizer) -> list[float]:
+    """Each group's rate as it is now, with any schedule scaled up to its peak."""
+    groups = optimizer.param_groups
+    if any(group.get("lr") is None for group in groups):
         raise InputError("a group of the optimizer has no lr. Give it one.")
-    return float(rate)
+    now = [float(group["lr"]) for group in groups]
+    peaks = [float(group.get("max_lr", group.get("initial_lr", group["lr"]))) for group in groups]
+    return [rate * (max(peaks) / max(now)) for rate in now] if max(now) > 0 else peaks
 
 
 def _widened(value: Any) -> Any:
@@ -100,6 +104,13 @@ def _similarity(output: Tensor, tokens_first: bool) -> float:
     return float((units.sum(1).square().sum() - present.sum()) / pairs) if pairs > 0.5 else math.nan
 
 
+def _main_tensor(result: object) -> Tensor:
+    for tensor in tensors_in(result):
+        if tensor.is_floating_point() and tensor.dim() > 1:
+            return tensor
+    raise InputError("the model has no stack that was found, and returns no tensor to watch.")
+
+
 def _random_label_loss(output: Tensor) -> Tensor:
     width = output.shape[-1]
     logits = output.reshape(-1, width) @ torch.randn(width, CLASSES).to(output) / math.sqrt(width)
@@ -108,14 +119,23 @@ def _random_label_loss(output: Tensor) -> Tensor:
 
 
 class _Twin:
-    """A float32 copy of the model, on which steps are taken."""
+    """Puts float32 copies in the place of the model's tensors. Use it inside `model_kept`.
+
+    A deep copy of the model would leave its closures and compiled methods on the old weights.
+    """
 
     def __init__(self, model: nn.Module, example: Example, reading: Reading, seed: int) -> None:
-        self.model = copy.deepcopy(model)
-        for tensor in (*self.model.parameters(), *self.model.buffers()):
-            tensor.grad = None
-            tensor.data = _widened(tensor.data)
-        self.twin_of = dict(zip(model.parameters(), self.model.parameters(), strict=True))
+        self.model = model
+        self.twin_of: dict[Tensor, Tensor] = {
+            p: nn.Parameter(_widened(p.detach().clone()), p.requires_grad)
+            for p in model.parameters()
+        }
+        self.twin_of |= {each: _widened(each.detach().clone()) for each in model.buffers()}
+        for module in model.modules():
+            tables: list[Any] = [module._parameters, module._buffers]
+            for table in tables:
+                for name, tensor in list(table.items()):
+                    table[name] = self.twin_of.get(tensor, tensor)
         self.origins = {p: p.detach().clone() for p in self.model.parameters() if p.requires_grad}
         self._example, self._seed = example, seed
         self._choices: list[Tensor] = []
@@ -139,12 +159,32 @@ class _Twin:
         self._is_first = False
         if self._ends and len(ends) == len(self._ends):
             return result, [ends[index] for index in sorted(ends)]
-        main = [t for t in tensors_in(result) if t.is_floating_point() and t.dim() > 1][:1]
-        if not main:
-            raise InputError(
-                "the model has no stack that was found, and returns no tensor to watch."
-            )
-        return result, main
+        return result, [_main_tensor(result)]
+
+    def backward(self, loss: Tensor) -> None:
+        """Reentrant checkpoints forbid naming the inputs, so other leaves get their own back."""
+        leaves = [node.variable for node in backward_graph([loss]) if hasattr(node, "variable")]
+        with ExitStack() as stack:
+            for leaf in leaves:
+                if leaf not in self.origins:
+                    stack.callback(setattr, leaf, "grad", leaf.grad)
+                    leaf.grad = None
+            loss.backward()
+
+    def moved_share(self, steps: dict[Tensor, Tensor], reading: Reading) -> float:
+        """Of the sublayers, or where none was found, of the parameters."""
+        parameters = dict(self.model.named_parameters())
+        moved = {
+            name
+            for name, p in parameters.items()
+            if p.grad is not None and p.grad.any() and steps[p].any()
+        }
+        units = [
+            {use.name for use in sublayer.uses if use.role not in ("norm", "shift")}
+            for stack in reading.stacks
+            for sublayer in stack.sublayers
+        ] or [{name} for name in parameters]
+        return sum(bool(unit & moved) for unit in units) / len(units)
 
     @torch.no_grad()
     def steps(self, optimizers: Sequence[Optimizer], boost: float) -> dict[Tensor, Tensor]:
@@ -160,8 +200,8 @@ class _Twin:
             vars(twin).update(copy.deepcopy(fields, memo))
             for state in twin.state.values():
                 state.update(_widened(state))
-            for group in twin.param_groups:
-                group["lr"] = learning_rate(group) * boost
+            for group, rate in zip(twin.param_groups, learning_rates(optimizer), strict=True):
+                group["lr"] = rate * boost
                 group["params"] = [p for p in group["params"] if p in self.origins]
             twin.step()
         for parameter, gradient in gradients.items():  # Some optimizers write to it.
@@ -210,7 +250,7 @@ def trial(
     if not any(p in own for each in optimizers for g in each.param_groups for p in g["params"]):
         raise InputError("the optimizer holds none of the model's parameters.")
     full_precision = torch.autocast(next(model.parameters()).device.type, enabled=False)
-    with random_state_kept(seed), torch.inference_mode(False), torch.enable_grad(), full_precision:
+    with model_kept(model), random_state_kept(seed), torch.enable_grad(), full_precision:
         twin = _Twin(model, example, reading, seed)
         result, outputs = twin.run()
         value: Any
@@ -220,11 +260,13 @@ def trial(
             value = (
                 result.get("loss") if isinstance(result, dict) else getattr(result, "loss", None)
             )
-            value = _random_label_loss(outputs[-1]) if value is None else value
+        if value is None and not loss:
+            # Inside a reentrant checkpoint, the stack's output has no gradient.
+            is_tracked = outputs[-1].requires_grad
+            value = _random_label_loss(outputs[-1] if is_tracked else _main_tensor(result))
         if not isinstance(value, Tensor) or value.numel() != 1 or not value.requires_grad:
             raise InputError("the loss must be one number that depends on the model's parameters.")
-        with torch.compiler.set_stance("force_eager"):
-            torch.autograd.backward(value, inputs=list(twin.origins))
+        twin.backward(value)
         before = outputs[-1].detach()
         similarities = [
             _similarity(each.detach(), tokens_first(reading, i, each))
@@ -243,9 +285,9 @@ def trial(
                 steps = twin.steps(optimizers, scale) if scale > 1 else steps
             moved = twin.move(steps, scale, before)
         if not any(step.any() for step in steps.values()):
-            return Trial(0, 0, similarities)
+            return Trial(0, 0, similarities, 0)
         larger = twin.move(steps, LARGER_STEP * scale, before) / LARGER_STEP
-        return Trial(moved / scale, larger / scale, similarities)
+        return Trial(moved / scale, larger / scale, similarities, twin.moved_share(steps, reading))
 
 
 def tokens_first(reading: Reading, index: int, output: Tensor) -> bool:

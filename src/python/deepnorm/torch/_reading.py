@@ -12,6 +12,8 @@ from ._steps import Passage, Steps, passage
 from ._stream import Addition, chains, live_nodes
 from ._trace import SOFTMAXES, Node, Trace, attention_operands
 
+REORDERS = {"roll", "flip", "index", "index_select", "gather"}
+
 
 @dataclass
 class Sublayer:
@@ -99,6 +101,8 @@ def _sublayer(addition: Addition, steps: Steps) -> Sublayer:
         is_direct = not any("deep" in states for states in branch.products.values())
         if "deep" in branch.norms and is_direct and branch.kind in ("attn", "ffn"):
             puzzles.append("hidden_norm")
+    puzzles += ["uneven_multiplier"] if reader.has_repeated_term else []
+    puzzles += ["inner_factor"] if reader.has_hidden_factor else []
     parts = [part for part in parts if part[2]]
     entries = list(dict.fromkeys(node for _, _, nodes in parts for node in nodes))
     heads = [passage(steps, node, fork) for node in entries]
@@ -153,6 +157,19 @@ def _last_norm(end: Node, live: list[Node], steps: Steps) -> Node:
     return last
 
 
+def _faults_on_the_way(sublayer: Sublayer, link: list[Node], steps: Steps) -> list[str]:
+    """Steps that leave a forward pass's size as it is, and are still not what the scheme means."""
+    addition = sublayer.addition
+    stream = [*link, *addition.skip - {addition.fork}]
+    heads = [node for entry in sublayer.entries for node, _ in steps.line(entry, addition.fork)]
+    faults = ["reordered_stream"] if any(node.name in REORDERS for node in stream) else []
+    if any(node.name == "detach" for node in (*stream, *heads, *sublayer.reader.tail_nodes)):
+        faults.append("no_gradient")
+    widths = {0, *(branch.last.rows for branch in sublayer.reader.branches)}
+    spans = {step.span for node in (*link, *heads) if (step := steps[node])}
+    return faults + (["other_axis"] if len(widths) > 1 and spans - widths else [])
+
+
 def _stack(sublayers: list[Sublayer], live: list[Node], steps: Steps) -> Stack:
     output = _last_norm(sublayers[-1].addition.end, live, steps)
     for i, sublayer in enumerate(sublayers):
@@ -160,6 +177,9 @@ def _stack(sublayers: list[Sublayer], live: list[Node], steps: Steps) -> Stack:
         above = sublayers[i + 1] if i + 1 < len(sublayers) else None
         top = above.addition.fork if above else output
         link = passage(steps, top, end)
+        sublayer.puzzles += _faults_on_the_way(
+            sublayer, [n for n, _ in steps.line(top, end)], steps
+        )
         if above:
             above.alpha *= link.factor
             above.input *= 1 if "input" in above.sites else link.factor
@@ -197,6 +217,9 @@ def read(trace: Trace) -> Reading:
     stacks = [_stack(sublayers, live, steps) for sublayers in map(_trimmed, found) if sublayers]
     sublayers = [sublayer for stack in stacks for sublayer in stack.sublayers]
     puzzles = [(cause, each.module) for each in sublayers for cause in each.puzzles]
+    for each in sublayers:
+        if any(use.shape and use.name in trace.cut_off for use in each.uses):
+            puzzles.append(("no_gradient", each.module))
     inside = {node for sublayer in sublayers for node in sublayer.addition.nodes}
     layers = {name for stack in stacks for name in _layers(stack, trace)}
     reached: dict[str, Use] = {}

@@ -1,5 +1,6 @@
 """Calls the user's model, and leaves no mark on it."""
 
+import copy
 import dataclasses
 import random
 import sys
@@ -9,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map
 
 from .._core import InputError
 
@@ -36,7 +37,7 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 
 def arguments(example: Example) -> Arguments:
-    """With copies of the tensors, since a forward pass may write to its input."""
+    """A copy, since a forward pass may write to its input and fill its cache."""
     if isinstance(example, Mapping):
         given: Arguments = ((), dict(example))
     elif isinstance(example, Tensor | tuple | list):
@@ -46,8 +47,31 @@ def arguments(example: Example) -> Arguments:
             f"the example is a {type(example).__name__}. Give a tensor, a tuple of arguments, or "
             "a dict of keywords."
         )
-    copies: Arguments = tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), given)
+    copies: Arguments = tree_map(_copied, given)
     return copies
+
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.detach().clone()
+    try:
+        return value if callable(value) else copy.deepcopy(value)
+    except (RuntimeError, TypeError) as error:
+        raise InputError(
+            f"the example's {type(value).__name__} cannot be copied. Leave it out, or make it "
+            "under torch.no_grad()."
+        ) from error
+
+
+def backward_graph(outputs: list[Tensor]) -> set[Any]:
+    """Autograd's nodes. Those of leaves have a `variable`."""
+    found: set[Any] = set()
+    stack: list[Any] = [output.grad_fn for output in outputs]
+    while stack:
+        if (node := stack.pop()) is not None and node not in found:
+            found.add(node)
+            stack += [earlier for earlier, _ in node.next_functions]
+    return found
 
 
 def tensors_in(value: object) -> Iterator[Tensor]:
@@ -82,14 +106,21 @@ def random_state_kept(seed: int) -> Iterator[None]:
 
 @contextmanager
 def model_kept(model: nn.Module) -> Iterator[None]:
-    """Restores modes, caches and running statistics. The trace guards the weights."""
+    """Restores modes, caches and running statistics. The trace guards the weights' values."""
     tables = [
         (table, dict(table))
         for module in model.modules()
         for table in (vars(module), module._buffers, module._parameters)
         if isinstance(table, dict)
     ]
-    buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    data = [(tensor, tensor.data) for tensor in (*model.parameters(), *model.buffers())]
+    buffers = [(each, each.clone()) for each in model.buffers() if each.layout == torch.strided]
+    generators = [
+        (value, value.get_state())
+        for _, saved in tables
+        for value in saved.values()
+        if isinstance(value, torch.Generator)
+    ]
     # A weight that autocast took from its cache would not be seen as a parameter.
     has_cache = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
@@ -101,5 +132,10 @@ def model_kept(model: nn.Module) -> Iterator[None]:
         for table, saved in tables:
             table.clear()
             table.update(saved)
+        for tensor, own in data:
+            tensor.data = own
         for buffer, values in buffers:
-            buffer.data.copy_(values)
+            if not torch.equal(buffer, values):  # An expanded one cannot be written to.
+                buffer.data.copy_(values)
+        for generator, state in generators:
+            generator.set_state(state)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from ._trace import Constant, Node
+from ._trace import GUARDS, Constant, Node
 
 #: These only move values about.
 MOVES = set(
@@ -16,8 +16,6 @@ MOVES = set(
     "_to_copy copy lift_fresh repeat index index_select gather roll flip constant_pad_nd "
     "view_as_complex view_as_real overwrite".split()
 )
-#: These change nothing in an ordinary pass, or only padding.
-GUARDS = {"clamp", "clamp_min", "clamp_max", "masked_fill", "nan_to_num", "native_dropout", "where"}
 NORMS = ("layer_norm", "rms_norm", "group_norm", "batch_norm")
 POWERS = {"sqrt": 0.5, "rsqrt": -0.5, "reciprocal": -1, "square": 2}
 
@@ -34,6 +32,8 @@ class Step:
     #: What it multiplies by, or adds.
     multiplier: Node | None = None
     addend: Node | None = None
+    #: How many values a norm takes together; 0 if that is not known.
+    span: int = 0
 
 
 @dataclass(frozen=True)
@@ -140,10 +140,17 @@ class Steps:
             return None
         if any(kind in name for kind in NORMS) and node.index == 0 and "residual" not in args:
             weight, bias = (args.get(key) for key in ("weight", "bias"))
-            return Step("norm", node.inputs[0], 1, weight, bias)
+            span = math.prod(args.get("normalized_shape", [0]))
+            if "batch_norm" in name:
+                span = node.size // node.shape[1]
+            return Step("norm", node.inputs[0], 1, weight, bias, span)
         if name in ("mul", "div", "add", "sub"):
             return self._arithmetic(node)
-        if len(active) == 1 and (name in MOVES or name in GUARDS) and active[0].size == node.size:
+        if (
+            len(active) == 1
+            and (name in MOVES or node.is_idle_guard)
+            and active[0].size == node.size
+        ):
             is_activation = name.startswith("clamp") and 0 in (args.get("min"), args.get("max"))
             return None if is_activation else Step("copy", active[0])
         return Step("scale", active[0], -1) if name == "neg" else None
@@ -200,7 +207,8 @@ class Steps:
         for _ in range(8):  # The statistic may be of x before its mean, its gain or a cast.
             size = _size(node, x)
             if size and size.has_spread and abs(size.degree) < 1e-9:
-                return Step("norm", self._uncentred(x), size.coefficient, size.gain)
+                span = x.size // small.stored_size if small.stored_size < x.size else 0
+                return Step("norm", self._uncentred(x), size.coefficient, size.gain, span=span)
             sources = [operand for operand in x.inputs if operand.is_active]
             if not sources or not (x.name in ("sub", "mul") or x.name in MOVES):
                 break

@@ -15,10 +15,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from ._running import Example, arguments, model_kept, random_state_kept, tensors_in
+from ._chance import Chance, derived, drawn
+from ._running import Example, arguments, backward_graph, model_kept, random_state_kept, tensors_in
 
 #: These take only a shape from their first argument.
 FILLS = {"fill", "zero", "bernoulli", "uniform", "normal"}
+#: In an ordinary pass these change nothing, or only padding.
+GUARDS = {"clamp", "clamp_min", "clamp_max", "masked_fill", "nan_to_num", "native_dropout", "where"}
 SOFTMAXES = {"_softmax", "_safe_softmax"}
 #: Larger tensors of indices are not kept, and a matrix that they split then has no known role.
 MOST_INDICES = 1 << 16
@@ -57,6 +60,9 @@ class Node:
     constant: Constant | None = None
     indices: Tensor | None = None
     is_causal: bool | None = None
+    chance: Chance | None = None
+    #: A guard that lets its input through.
+    is_idle_guard: bool = False
     #: Its length, if a module was called with it.
     norm: Tensor | None = None
     #: The modules that returned it, from the innermost.
@@ -80,6 +86,8 @@ class Trace:
     calls: dict[str, list[Node | None]]
     classes: dict[str, type]
     is_finite: bool
+    #: The parameters that are to be trained, and that no gradient reaches.
+    cut_off: set[str]
 
 
 @cache
@@ -139,7 +147,6 @@ class _Recorder(TorchDispatchMode):
         self._undo = undo
         self._known: dict[int, tuple[weakref.ref[Tensor], Node]] = {}
         self._last_write: dict[int, Node] = {}
-        self._random: set[Node] = set()
         self._unsaved = {_storage(p): p for p in model.parameters()}
         self._names = {_place(p): name for name, p in model.named_parameters()}
 
@@ -202,14 +209,19 @@ class _Recorder(TorchDispatchMode):
             inputs = []
         if name in ("mul", "div", "native_layer_norm") or name.endswith("_norm"):
             self._summarize(given, operands)
-        result = self._expectation(name, op, given, inputs)
-        if result is None:
-            result = op(*args, **kwargs)
+        active = [given[k] for k, x in operands.items() if isinstance(x, Node) and x.is_active]
+        guarded = active[0].clone() if name in GUARDS and len(active) == 1 else None
+        chance = _chance(name, given, operands, writes)
+        result = op(*args, **kwargs)
+        if name == "native_dropout":
+            result = given["input"].clone(), torch.ones_like(result[1])
+        elif name in ("rand", "rand_like", "uniform") and chance:
+            result.fill_(chance.mean + 0.5 * chance.is_uniform)  # No layer is then dropped.
         fields = {"op": op, "name": name, "args": operands, **_provenance(name, inputs)}
         for index, tensor in enumerate(tensors_in(result)):
             node = self.add(tensor, inputs=inputs, index=index, **fields)
-            if name == "rand" or not node.is_active and self._random.intersection(inputs):
-                self._random.add(node)
+            node.chance = None if node.is_active else chance
+            node.is_idle_guard = name in GUARDS and not chance and _passes(name, guarded, tensor)
             if writes or "out" in kwargs:
                 self._last_write[_storage(tensor)] = node
             if name in SOFTMAXES:
@@ -232,22 +244,29 @@ class _Recorder(TorchDispatchMode):
         for key, node in operands.items():
             if isinstance(node, Node) and not (node.is_active or node.constant) and node.size:
                 is_real = not (given[key].is_complex() or given[key].is_nested)
-                if is_real and (
+                if node.chance:
+                    node.constant = Constant(node.chance.mean, True)
+                elif is_real and (
                     not node.parameters or node.stored_size == max(node.shape, default=1)
                 ):
                     node.constant = _summary(given[key])
 
-    def _expectation(self, name: str, op: Any, given: dict[str, Any], inputs: list[Node]) -> Any:
-        """Dropout of values and of whole branches gives its mean, and no layer is skipped."""
-        if name == "bernoulli" and isinstance(given.get("p", 0.5), float) and op._schema.is_mutable:
-            return given["self"].fill_(given.get("p", 0.5))
-        if name == "native_dropout":
-            return given["input"].clone(), torch.ones_like(given["input"], dtype=torch.bool)
-        if name == "rand":
-            return op(**given).fill_(1)
-        if name == "floor" and self._random.intersection(inputs):  # floor(keep + rand)
-            return given["self"].sub_(1) if op._schema.is_mutable else given["self"] - 1
-        return None
+
+def _chance(
+    name: str, given: dict[str, Any], operands: dict[str, Any], writes: bool
+) -> Chance | None:
+    sources = [node.chance for node in _nodes_in(operands.values()) if node.chance]
+    if name in FILLS or name.endswith("_like") or name.startswith("new_") or not sources:
+        return drawn(name, given, writes)
+    return derived(name, sources[0], given.get("other"))
+
+
+def _passes(name: str, before: Tensor | None, after: Tensor) -> bool:
+    """A clamp must leave every value, and a mask some."""
+    if before is None or name == "native_dropout":
+        return True
+    same = before == after
+    return bool(same.all() if name.startswith("clamp") else same.any())
 
 
 def _kernel_is_causal(given: dict[str, Any]) -> bool | None:
@@ -286,10 +305,31 @@ def _provenance(name: str, inputs: list[Node]) -> dict[str, Any]:
     return {"parameters": parameters}
 
 
+def _set_mode(model: nn.Module, training: bool, undo: ExitStack) -> None:
+    """Some adapters merge their weights in `eval`, which a recorder undoes."""
+    with _Recorder(model, undo):
+        model.train(training)
+
+
+def _cut_off(model: nn.Module, results: list[Tensor]) -> set[str]:
+    graph = backward_graph(results)
+    if any("CheckpointFunction" in node.name() for node in graph):  # It hides its parameters.
+        return set()
+    reached = {node.variable for node in graph if hasattr(node, "variable")}
+    return {name for name, p in model.named_parameters() if p.requires_grad and p not in reached}
+
+
 def trace(model: nn.Module, example: Example, training: bool = False) -> Trace:
+    try:
+        return _trace(model, example, training, with_gradients=training)
+    except NotImplementedError:  # On the CPU, flex_attention has no backward pass.
+        return _trace(model, example, training, with_gradients=False)
+
+
+def _trace(model: nn.Module, example: Example, training: bool, with_gradients: bool) -> Trace:
     args, kwargs = arguments(example)
     with model_kept(model), random_state_kept(0), ExitStack() as stack:
-        model.train(training)
+        _set_mode(model, training, stack)
         recorder = _Recorder(model, stack)
         for tensor in tensors_in((args, kwargs)):
             is_mask = bool(((tensor == 0) | (tensor == 1)).all()) and tensor.dim() <= 2
@@ -303,13 +343,14 @@ def trace(model: nn.Module, example: Example, training: bool = False) -> Trace:
         stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
         mha.set_fastpath_enabled(False)
         nothing_saved = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: Tensor())
-        with torch.set_grad_enabled(training), nothing_saved, recorder:
+        with torch.set_grad_enabled(with_gradients), nothing_saved, recorder:
             results = [t for t in tensors_in(model(*args, **kwargs)) if t.is_floating_point()]
         outputs = [recorder.node_of(tensor) for tensor in results]
         # A head may mask logits with −∞.
         is_finite = all(float(t.detach().max()) < math.inf for t in results if t.numel())
         classes: dict[str, type] = {name: type(each) for name, each in model.named_modules()}
-        return Trace(recorder.nodes, outputs, recorder.calls, classes, is_finite)
+        cut_off = _cut_off(model, results) if with_gradients else set()
+        return Trace(recorder.nodes, outputs, recorder.calls, classes, is_finite, cut_off)
 
 
 def bypassed_parameters(model: nn.Module, example: Example) -> set[str]:
@@ -318,7 +359,7 @@ def bypassed_parameters(model: nn.Module, example: Example) -> set[str]:
         return set()
     args, kwargs = arguments(example)
     with model_kept(model), random_state_kept(0), torch.no_grad(), ExitStack() as stack:
-        model.eval()
+        _set_mode(model, False, stack)
         with _Recorder(model, stack) as recorder:
             model(*args, **kwargs)
     fused = (node for node in recorder.nodes if node.name == "_transformer_encoder_layer_fwd")

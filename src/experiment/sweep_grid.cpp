@@ -1,0 +1,118 @@
+#include "experiment/sweep_grid.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "deepnorm/error.hpp"
+#include "experiment/ladder.hpp"
+#include "experiment/simulation.hpp"
+#include "experiment/starting_rate.hpp"
+#include "experiment/statistics.hpp"
+#include "experiment/training_run.hpp"
+
+namespace deepnorm {
+namespace {
+
+/// Pre-norm stacks do best up to ten times above the starting rate.
+constexpr int rates_on_each_side = 3;
+constexpr double grid_ratio = 3;
+
+}  // namespace
+
+bool SweepPoint::complete() const {
+  return std::all_of(runs.begin(), runs.end(), [](const auto& run) { return run.has_value(); });
+}
+
+std::vector<SweepRun> SweepPoint::runs_at(std::size_t rate) const {
+  std::vector<SweepRun> own(runs.size() / learning_rates.size());
+  for (std::size_t trial = 0; trial < own.size(); ++trial)
+    own[trial] = runs.at(rate * own.size() + trial).value();
+  return own;
+}
+
+double SweepPoint::final_loss(std::size_t rate) const {
+  std::vector<double> losses;
+  for (const SweepRun& run : runs_at(rate)) losses.push_back(run.final_loss);
+  return mean(losses);
+}
+
+Diagnosis SweepPoint::diagnosis(std::size_t rate) const {
+  Diagnosis worst = Diagnosis::learned;
+  for (const SweepRun& run : runs_at(rate)) worst = std::max(worst, run.diagnosis);
+  return worst;
+}
+
+std::optional<std::size_t> SweepPoint::best() const {
+  std::optional<std::size_t> found;
+  for (std::size_t rate = 0; rate < learning_rates.size(); ++rate) {
+    if (diagnosis(rate) < Diagnosis::stalled && (!found || final_loss(rate) < final_loss(*found)))
+      found = rate;
+  }
+  return found;
+}
+
+std::optional<std::size_t> SweepPoint::highest() const {
+  for (std::size_t rate = learning_rates.size(); rate-- > 0;) {
+    if (diagnosis(rate) < Diagnosis::stalled) return rate;
+  }
+  return std::nullopt;
+}
+
+ProbeSettings starting_probe(const SweepSettings& settings) {
+  ProbeSettings probe{settings.training.simulation, settings.depths};
+  probe.simulation.batch = Simulation{}.batch;
+  probe.simulation.sequence_length = Simulation{}.sequence_length;
+  return probe;
+}
+
+SweepResult plan_sweep(SweepSettings settings) {
+  require_trainable(settings.training);
+  const ProbeResult ladder = plan_probe(starting_probe(settings), false);
+  settings.depths = ladder.settings.depths;
+  std::vector<double>& rates = settings.learning_rates;
+  std::for_each(rates.begin(), rates.end(), validate_learning_rate);
+  std::sort(rates.begin(), rates.end());
+  rates.erase(std::unique(rates.begin(), rates.end()), rates.end());
+  if (rates.size() > max_learning_rates)
+    throw InputError(fmt::format("--lrs has over {} rates. Give fewer.", max_learning_rates));
+  const std::int64_t grid = rates.empty() ? 2 * rates_on_each_side + 1 : std::ssize(rates);
+  if (settings.trials < 1 || settings.trials > max_sweep_runs / (grid * std::ssize(ladder.series) *
+                                                                 std::ssize(settings.depths))) {
+    throw InputError(fmt::format(
+        "schemes, depths, rates and trials must multiply to 1 to {} runs. Change --trials.",
+        max_sweep_runs));
+  }
+  SweepResult result{settings};
+  for (const Series& series : ladder.series) {
+    result.series.push_back({series.recipe});
+    for (const Point& point : series.points)
+      result.series.back().points.push_back(
+          {point.model, {}, rates, std::vector<std::optional<SweepRun>>(grid * settings.trials)});
+  }
+  return result;
+}
+
+void centre_grids(SweepResult& result, const ProbeResult& probe) {
+  const TrainingSettings& training = result.settings.training;
+  for (std::size_t series = 0; series < result.series.size(); ++series) {
+    auto measured = probe.series[series].points.begin();
+    for (SweepPoint& point : result.series[series].points) {
+      point.starting_learning_rate = starting_learning_rate(probe, *measured);
+      const double centre =
+          rate_by_rule(*measured++, training.simulation.optimizer).value_or(training.learning_rate);
+      if (!result.settings.learning_rates.empty()) continue;
+      for (int i = -rates_on_each_side; i <= rates_on_each_side; ++i)
+        point.learning_rates.push_back(rounded(centre * std::pow(grid_ratio, i), 2));
+    }
+  }
+}
+
+std::vector<std::int64_t> runs_of_shard(const SweepResult& result, std::size_t series,
+                                        std::size_t point, const Shard& shard) {
+  return dealt_to(shard, static_cast<std::int64_t>(point * result.series.size() + series),
+                  std::ssize(result.series[series].points[point].runs));
+}
+
+}  // namespace deepnorm

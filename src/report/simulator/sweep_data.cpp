@@ -1,0 +1,89 @@
+#include "deepnorm/error.hpp"
+#include "experiment/training_run.hpp"
+#include "report/simulator/reports.hpp"
+#include "settings/settings.hpp"
+#include "support/table.hpp"
+
+namespace deepnorm {
+namespace {
+
+Json sweep_point_json(const SweepResult& result, const SweepPoint& point) {
+  const std::vector<double>& rates = point.learning_rates;
+  const TrainingSettings& training = result.settings.training;
+  Json json = depths_json(point.model);
+  json.update({{"lrs", rates}, {"starting_lr", point.starting_learning_rate}});
+  const bool is_whole = !result.shard;
+  for (std::size_t i = 0; i < rates.size(); ++i) {
+    json["final_losses"].push_back(is_whole ? Json(point.final_loss(i)) : Json());
+    json["diagnoses"].push_back(is_whole ? Json(name_of(point.diagnosis(i))) : Json());
+  }
+  const auto add = [&](const std::string& key, std::optional<std::size_t> index, bool is_edge) {
+    json[key + "_lr"] = index ? Json(rates[*index]) : Json();
+    json[key + "_at_edge"] = index && is_edge;
+  };
+  const auto best = is_whole ? point.best() : std::nullopt;
+  const auto highest = is_whole && can_show_stall(training, yardstick_of(result.text))
+                           ? point.highest()
+                           : std::nullopt;
+  add("best", best, best == 0 || best == rates.size() - 1);
+  add("highest", highest, highest == 0 || highest == rates.size() - 1);
+  json["best_loss"] = best ? Json(point.final_loss(*best)) : Json();
+  json["runs"] = Json::array();
+  for (std::int64_t i = 0; i < std::ssize(point.runs); ++i) {
+    if (!point.runs[i]) continue;
+    json["runs"].push_back({{"lr", rates[i / result.settings.trials]},
+                            {"trial", i % result.settings.trials},
+                            {"final_loss", point.runs[i]->final_loss},
+                            {"diagnosis", name_of(point.runs[i]->diagnosis)},
+                            {"steps", point.runs[i]->steps}});
+  }
+  return json;
+}
+
+/// A row for each run of the JSON.
+std::string sweep_csv(const std::string& json) {
+  std::vector<Row> rows{
+      {"scheme", "N", "M", "lr", "trial", "final_loss", "diagnosis", "steps", "partial"}};
+  auto result = nlohmann::json::parse(json);
+  for (auto& s : result["results"]) {
+    for (auto& p : s["points"]) {
+      for (auto& r : p["runs"]) {
+        rows.push_back(csv_row({s["scheme"], p["N"], p["M"], r["lr"], r["trial"], r["final_loss"],
+                                r["diagnosis"], r["steps"], result["partial"]}));
+      }
+    }
+  }
+  return csv_text(rows);
+}
+
+}  // namespace
+
+Json sweep_json(const SweepResult& result) {
+  SweepSettings settings = result.settings;
+  Execution execution{result.backend.kind, result.precision};
+  Json json = result_json("sweep", sweep_settings(settings, execution).save(), result.backend,
+                          result.partial);
+  json["shard"] = shard_json(result.shard);
+  add_task_json(result.text, json);
+  for (const SweepSeries& series : result.series) {
+    Json points = Json::array();
+    for (const SweepPoint& point : series.points) {
+      if (result.shard ? !point.learning_rates.empty() : point.complete())
+        points.push_back(sweep_point_json(result, point));
+    }
+    json["results"].push_back({{"scheme", series.recipe.scheme.name}, {"points", points}});
+  }
+  return json;
+}
+
+Report report(const SweepResult& result) {
+  if (result.series.empty()) throw InputError("the result is empty. Give one from sweep.");
+  Report made = Draft{result.shard ? "" : sweep_text(result), sweep_json(result),
+                      result.partial ? Status::interrupted : Status::done}
+                    .finish();
+  if (result.shard) made.text = made.coloured_text = made.json;
+  made.csv = [json = made.json] { return sweep_csv(json); };
+  return made;
+}
+
+}  // namespace deepnorm

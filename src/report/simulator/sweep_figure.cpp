@@ -1,0 +1,80 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "experiment/task.hpp"
+#include "report/simulator/figure.hpp"
+#include "report/simulator/reports.hpp"
+
+namespace deepnorm {
+namespace {
+
+/// The bars span the trials. A loss far above chance would leave no room for those that matter.
+std::vector<PlotPoint> curve_of(const JsonField& point, double ceiling) {
+  std::vector<PlotPoint> curve;
+  for (const JsonField& rate : point["lrs"].items()) curve.push_back({.x = rate.number()});
+  const std::vector<JsonField> means = items_at(point, "final_losses");
+  for (std::size_t i = 0; i < std::min(curve.size(), means.size()); ++i) {
+    if (means[i].number_or_nan() <= ceiling) curve[i].y = means[i].number();
+  }
+  for (const JsonField& run : items_at(point, "runs")) {
+    const double loss = std::min(number_at(run, "final_loss"), ceiling);
+    for (PlotPoint& own : curve) {
+      if (own.x != run["lr"].number() || std::isnan(own.y)) continue;
+      own.low = std::fmin(own.low, loss);
+      own.high = std::fmax(own.high, loss);
+    }
+  }
+  return curve;
+}
+
+std::string saved_rate(const JsonField& point, const std::string& key) {
+  const std::optional<JsonField> rate = point.optional(key + "_lr");
+  const std::optional<JsonField> at_edge = point.optional(key + "_at_edge");
+  return rate ? fmt::format("{:g}{}", rate->number(),
+                            at_edge && at_edge->boolean() ? ", at the grid's edge" : "")
+              : "none";
+}
+
+}  // namespace
+
+Figure sweep_figure(const JsonField& document, const SweepSettings& settings) {
+  const TrainingSettings& training = settings.training;
+  const Simulation& simulation = training.simulation;
+  const std::string title = title_of(simulation.model);
+  const std::string arch = title.substr(0, title.find(','));
+  const double chance = yardstick_of(read_text_facts(document)).chance;
+  Figure figure{.title = "sweep: " + arch,
+                .notes = {task_note(training),
+                          "Each point is the mean of its trials, and its bar spans them."},
+                .is_grid = true};
+  std::vector<Row> rows{
+      {"scheme", "layers", "starting lr", "best lr", "its loss", "highest workable lr"}};
+  for (const JsonField& result : document["results"].items()) {
+    const std::string name = scheme_label(simulation, figure.plots.size(), result["scheme"].text());
+    Plot& plot = figure.plots.emplace_back(Plot{
+        .title = name,
+        .subtitle =
+            fmt::format("{}, width {}; {}", arch, simulation.shape.width, schedule_text(training)),
+        .x_label = "learning rate",
+        .y_label = training.text ? "held-out loss" : "final loss",
+        .x_is_log = true,
+        .level = chance,
+        .level_label = training.text ? "byte frequencies" : "chance",
+        .y_is_log = !training.text,
+        .gap_label = "off the top"});
+    for (const JsonField& point : items_at(result, "points")) {
+      const std::string depth = depth_text(read_depths(point, simulation.model));
+      plot.lines.push_back({fmt::format("{} layers: best lr {}", depth, saved_rate(point, "best")),
+                            curve_of(point, std::max(1.25 * chance, chance + 0.5))});
+      rows.push_back({name, depth, saved_rate(point, "starting"), saved_rate(point, "best"),
+                      cell_text(number_at(point, "best_loss")), saved_rate(point, "highest")});
+    }
+  }
+  if (figure.plots.empty()) document["results"].refuse("at least one scheme's result");
+  figure.tables = {rows};
+  return figure;
+}
+
+}  // namespace deepnorm

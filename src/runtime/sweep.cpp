@@ -1,0 +1,141 @@
+#include "deepnorm/sweep.hpp"
+
+#include <algorithm>
+
+#include "experiment/ladder.hpp"
+#include "experiment/sweep_grid.hpp"
+#include "experiment/training_run.hpp"
+#include "runtime/training_memory.hpp"
+#include "runtime/workers.hpp"
+
+namespace deepnorm {
+namespace {
+
+/// Runs of one point that take their steps together: one on a CPU, and all that fit on a GPU.
+struct SweepJob {
+  const Recipe* recipe;
+  SweepPoint* point;
+  std::vector<std::int64_t> runs;
+  TrainerLayout layout;
+  /// The arena of each.
+  double elements;
+};
+
+class SweepSchedule {
+ public:
+  SweepSchedule(SweepResult& result, const Execution& execution)
+      : result_(result), task_(task_of(training_)), budget_(execution, need()) {
+    result.text = task_->text;
+    result.backend = engine_.used;
+  }
+
+  bool run(const Progress& progress) {
+    const WorkerPlan workers = plan_jobs();
+    return run_jobs(
+        engine_, workers, jobs_.size(),
+        [&](std::size_t job, const Worker& worker) { run_job(jobs_[job], worker); }, progress);
+  }
+
+ private:
+  [[nodiscard]] TrainingSettings at(const Model& model) const {
+    TrainingSettings own = training_;
+    own.simulation.model = model;
+    return own;
+  }
+
+  [[nodiscard]] Need need() const {
+    const SweepPoint& deepest = result_.series.front().points.back();
+    const std::size_t runs =
+        result_.series.size() * result_.settings.depths.size() * deepest.runs.size();
+    return training_need(at(deepest.model), static_cast<double>(training_.steps + runs));
+  }
+
+  /// Shallow points come first, so a sweep that is stopped has some that are complete.
+  WorkerPlan plan_jobs() {
+    const Need least = need();
+    std::size_t runs = 0;
+    const Shard shard = result_.shard.value_or(Shard{});
+    const auto for_each_point = [&](const auto& visit) {
+      for (std::size_t point = 0; point < result_.settings.depths.size(); ++point) {
+        for (std::size_t series = 0; series < result_.series.size(); ++series)
+          visit(result_.series[series], result_.series[series].points[point],
+                runs_of_shard(result_, series, point, shard));
+      }
+    };
+    for_each_point([&](const auto&, const auto&, const auto& own) { runs += own.size(); });
+    WorkerPlan workers{budget_.workers(runs, least.job(least.simulation, engine_))};
+    for_each_point([&](const SweepSeries& series, SweepPoint& point,
+                       const std::vector<std::int64_t>& own) {
+      const auto wanted = static_cast<double>(engine_.batches_trials ? own.size() : 1);
+      TrainerLayout layout{.has_rate_for_each = engine_.batches_trials};
+      const auto runs_that_fit = [&] {
+        return budget_.share(workers.count) / training_job_size(at(point.model), engine_, layout);
+      };
+      if (runs_that_fit() < wanted) layout.tape = Tape::slots;
+      const auto together =
+          static_cast<std::ptrdiff_t>(std::max(1.0, std::min(runs_that_fit(), wanted)));
+      const double elements = training_arena(
+          training_, training_network(training_, point.model, series.recipe), layout);
+      workers.elements = std::max(workers.elements, elements * static_cast<double>(together));
+      for (std::ptrdiff_t first = 0; first < std::ssize(own); first += together) {
+        jobs_.push_back(
+            {&series.recipe,
+             &point,
+             {own.begin() + first, own.begin() + std::min(first + together, std::ssize(own))},
+             layout,
+             elements});
+        total_work_ += static_cast<double>(point.model.sublayers());
+      }
+    });
+    return workers;
+  }
+
+  void run_job(const SweepJob& job, const Worker& worker) const {
+    const Network network = training_network(training_, job.point->model, *job.recipe);
+    const std::int64_t trials = result_.settings.trials;
+    RunGroup group{training_,
+                   *task_,
+                   network,
+                   {},
+                   {0, static_cast<std::uint32_t>(job.runs.front()),
+                    static_cast<std::uint32_t>(result_.shard.value_or(Shard{}).count),
+                    static_cast<std::uint32_t>(trials)},
+                   true};
+    for (const std::int64_t run : job.runs)
+      group.learning_rates.push_back(job.point->learning_rates[run / trials]);
+    std::vector<TrainingRun> runs(job.runs.size());
+    Arena arena(worker.memory, static_cast<Index>(job.elements), std::ssize(runs));
+    const double share = static_cast<double>(job.point->model.sublayers()) / total_work_;
+    train_group(runs, group, arena, job.layout, {worker.backend},
+                [&](double done) { worker.advance(done * share); });
+    for (std::size_t i = 0; i < runs.size(); ++i)
+      job.point->runs[job.runs[i]] =
+          SweepRun{runs[i].final_loss(), runs[i].diagnosis.value(), std::ssize(runs[i].losses)};
+  }
+
+  SweepResult& result_;
+  const TrainingSettings& training_ = result_.settings.training;
+  std::unique_ptr<Task> task_;
+  Budget budget_;
+  const Engine& engine_ = budget_.engine();
+  std::vector<SweepJob> jobs_;
+  double total_work_ = 0;
+};
+
+}  // namespace
+
+SweepResult sweep(const SweepSettings& settings, const Execution& execution,
+                  const Progress& progress, std::optional<Shard> shard) {
+  require_shard(shard);
+  SweepResult result = plan_sweep(settings);
+  result.precision = execution.precision;
+  result.shard = shard;
+  SweepSchedule schedule(result, execution);
+  const ProbeResult probe = measure(starting_probe(settings), execution,
+                                    [&](double) { return !progress || progress(0); });
+  if (!probe.partial) centre_grids(result, probe);
+  result.partial = probe.partial || !schedule.run(progress);
+  return result;
+}
+
+}  // namespace deepnorm
