@@ -3,6 +3,7 @@
 // The CUDA back end includes this header, so it stays C++17.
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -39,6 +40,9 @@ struct RandomStream {
   std::uint32_t trial_step = 1;
   /// A sweep repeats its trials for each learning rate.
   std::uint32_t trial_period = UINT32_MAX;
+  /// For draw_normal: where the result lies in the stream's matrix. The row is a multiple of 8.
+  Index first_row = 0;
+  Index first_column = 0;
 };
 
 enum class Nonlinearity { relu, gelu, silu };
@@ -53,7 +57,7 @@ struct QueryKeyValue {
 
 struct Attention {
   QueryKeyValue inputs{};
-  /// The softmax, [head·sequence_length + key position][query token].
+  /// The softmax: heads·sequence_length packed rows of tokens, which the back end lays out.
   Matrix weights{};
   Index heads = 1;
   Index sequence_length = 1;
@@ -101,6 +105,13 @@ class Backend {
   /// The host's values are packed, [trial][row][column].
   virtual void upload(const Matrix& out, const double* values) = 0;
   virtual void download(double* values, const Matrix& in) = 0;
+
+  /// Calls task(index, thread, backend) for each of `tasks`, on up to `threads` threads, and waits.
+  /// This pays where kernels are too small to share one by one. A task must not throw.
+  using Task = std::function<void(Index index, int thread, Backend&)>;
+  virtual void run_tasks(Index tasks, int /*threads*/, const Task& task) {
+    for (Index index = 0; index < tasks; ++index) task(index, 0, *this);
+  }
 
   /// A hint that this memory is about to be used.
   virtual void prefetch(const Matrix& /*soon*/) {}

@@ -128,19 +128,23 @@ void check_activations(Operands& o, const Size& s) {
 void check_attention(Operands& o, const Size& s) {
   const Index shared_heads = 1 + s.number % 3;
   const Index heads = shared_heads * (s.option(2) ? 3 : 1);
-  const Index length = 1 + (s.columns - 1) % 37;
+  const Index length = s.rows == 64 || s.columns == 65 ? s.columns + 3 : 1 + (s.columns - 1) % 37;
   const Index tokens = length * (s.option(1) ? 3 : 1);
   const auto activation = [&] { return o.random(heads * (1 + s.rows % 19), tokens, -2, 2); };
   const auto shared = [&] { return o.random(shared_heads * (1 + s.rows % 19), tokens, -2, 2); };
   const auto three = [&] { return QueryKeyValue{activation(), shared(), shared()}; };
-  const Attention attention{three(), o.random(heads * length, tokens), heads, length, s.option(0)};
-  const Matrix scratch = o.random(heads * length, tokens);
+  const auto packed = [&] {
+    return o.random(1, heads * length * tokens).view(0, heads * length, tokens);
+  };
+  const Attention attention{three(), packed(), heads, length, s.option(0)};
+  const Matrix scratch = packed();
   const Matrix upstream = activation();
   const QueryKeyValue tangents = three();
   o.backend.attend(activation(), attention);
   o.backend.attend_backward(three(), upstream, attention, scratch);
   o.backend.attend_tangent(activation(), tangents, attention, scratch);
   o.backend.fill(scratch, 0);
+  o.backend.fill(attention.weights, 0);
 }
 
 void check_rotation(Operands& o, const Size& s) {
@@ -183,7 +187,12 @@ void check_cholesky(Operands& o, const Size& s) {
 }
 
 void check_random(Operands& o, const Size& s) {
-  const RandomStream stream{0x9E3779B97F4A7C15 * static_cast<std::uint64_t>(s.number), 5, 3};
+  const RandomStream stream{0x9E3779B97F4A7C15 * static_cast<std::uint64_t>(s.number),
+                            5,
+                            3,
+                            7,
+                            Index{8} * (s.number % 3),
+                            s.number % 5};
   o.backend.draw_normal(o.random(s.rows, s.columns), stream, 1.5);
   o.backend.draw_one_hot(o.random(s.rows, s.columns), stream);
 }

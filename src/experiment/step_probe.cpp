@@ -55,7 +55,7 @@ StepProbe::StepProbe(Arena& arena, const Network& network, const StepSettings& s
       passes_(arena, network, tape),
       moved_(arena, network, Keep::nothing),
       step_(arena, network, settings.optimizer, settings.trained,
-            settings.learning_rate.has_value()),
+            settings.learning_rate.has_value(), settings.tile_threads),
       head_(arena, settings.classes, network.dimensions()),
       squares_(arena.take(1, 1)),
       token_factors_(arena.take(1, network.dimensions().tokens())),

@@ -17,6 +17,8 @@ struct StepSettings {
   Trained trained = Trained::matrices;
   std::optional<double> learning_rate{};
   Index classes = 64;
+  /// As FirstStep takes them.
+  int tile_threads = 0;
 };
 
 /// One batch of trials: a forward and a backward pass, then the tangent of the optimizer's first

@@ -93,16 +93,16 @@ void Trainer::initialize_block(Backend& backend, const Block& block, const Rando
   }
 }
 
-void Trainer::initialize(const TaskRunner& tasks, const RandomStream& run, const Pause& pause) {
+void Trainer::initialize(Backend& backend, const RandomStream& run, const Pause& pause) {
   const Index window = buffers_.size() > 1 ? recent_blocks * recent_blocks : 1;
   for (Index begin = 0; begin < network_.blocks(); begin += window) {
     const Index end = std::min(begin + window, network_.blocks());
-    tasks.run(end - begin, [&](Index index, int /*thread*/, Backend& backend) {
-      initialize_block(backend, network_.block(begin + index), run);
-    });
+    backend.run_tasks(end - begin, static_cast<int>(buffers_.size()),
+                      [&](Index index, int /*thread*/, Backend& own) {
+                        initialize_block(own, network_.block(begin + index), run);
+                      });
     pause(begin, end);
   }
-  Backend& backend = tasks.own;
   head_.draw(backend, stream_for(run, TaskTensor::head));
   const auto clear_moments = [&](const Tensor& tensor) {
     for (int i = 0; i < rule_.moments; ++i) backend.fill(tensor.moments[i], 0);
@@ -122,9 +122,8 @@ void Trainer::initialize(const TaskRunner& tasks, const RandomStream& run, const
   }
 }
 
-const Matrix& Trainer::evaluate(const TaskRunner& tasks, const std::vector<Batch>& batches,
+const Matrix& Trainer::evaluate(Backend& backend, const std::vector<Batch>& batches,
                                 const SlicedPasses::Visit& visit, const Pause& pause) {
-  Backend& backend = tasks.own;
   for (const Embedding& embedding : embeddings_) {
     const Matrix& input = passes_.inputs[embedding.side];
     if (!embedding.is_position) {
@@ -138,7 +137,7 @@ const Matrix& Trainer::evaluate(const TaskRunner& tasks, const std::vector<Batch
                              .scale = embedding_scale,
                              .addend = embedding.is_position ? input : Matrix{}});
   }
-  passes_.forward(tasks, weights_, visit, pause);
+  passes_.forward(backend, weights_, visit, pause);
   return passes_.output;
 }
 
@@ -208,24 +207,25 @@ void Trainer::update_block(Backend& backend, const Buffers& buffers, const Block
   }
 }
 
-void Trainer::descend(const TaskRunner& tasks, std::int64_t step,
+void Trainer::descend(Backend& backend, std::int64_t step,
                       const std::vector<double>& learning_rates,
                       const std::function<Matrix(const Block&)>& gradient_squares,
                       const Pause& pause) {
-  if (!rates_.absent()) upload_rates(tasks.own, learning_rates);
+  if (!rates_.absent()) upload_rates(backend, learning_rates);
   AdamStep plain{.learning_rate = learning_rates.front()};
   plain.first_correction = 1 / (1 - std::pow(plain.first_decay, static_cast<double>(step)));
   plain.second_correction = 1 / (1 - std::pow(plain.second_decay, static_cast<double>(step)));
-  update_table(tasks.own, head_tensor_, {.a = head_.logit_cotangents, .b = passes_.output}, plain);
-  passes_.backward(tasks, weights_, [&](Index begin, Index end) {
-    tasks.run(end - begin, [&](Index index, int thread, Backend& backend) {
-      const Block block = network_.block(begin + index);
-      update_block(backend, buffers_[thread], block, plain, gradient_squares(block));
-    });
+  update_table(backend, head_tensor_, {.a = head_.logit_cotangents, .b = passes_.output}, plain);
+  passes_.backward(backend, weights_, [&](Index begin, Index end) {
+    backend.run_tasks(end - begin, static_cast<int>(buffers_.size()),
+                      [&](Index index, int thread, Backend& own) {
+                        const Block block = network_.block(begin + index);
+                        update_block(own, buffers_[thread], block, plain, gradient_squares(block));
+                      });
     pause(begin, end);
   });
   for (const Embedding& embedding : embeddings_) {
-    update_table(tasks.own, embedding.table,
+    update_table(backend, embedding.table,
                  {.a = passes_.input_cotangents[embedding.side],
                   .b = embedding.one_hot,
                   .scale = embedding_scale},

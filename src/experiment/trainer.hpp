@@ -31,17 +31,16 @@ class Trainer {
   Trainer(Arena& arena, const Network& network, Optimizer optimizer, Trained trained, Index symbols,
           const TrainerLayout& layout);
 
-  void initialize(const TaskRunner& tasks, const RandomStream& run, const Pause& pause);
+  void initialize(Backend& backend, const RandomStream& run, const Pause& pause);
   /// The forward pass alone. Returns the last stack's output, [feature][token].
-  const Matrix& evaluate(const TaskRunner& tasks, const std::vector<Batch>& batches,
+  const Matrix& evaluate(Backend& backend, const std::vector<Batch>& batches,
                          const SlicedPasses::Visit& visit, const Pause& pause);
   /// The mean loss of the batch that evaluate() was last given.
   std::vector<double> score(Backend& backend, const std::vector<Batch>& batches);
   /// After score(): the backward pass, which updates the blocks as it goes. `gradient_squares`,
   /// called on any thread, names a 1 × 1 matrix to add a block's squared gradient to, or an absent
   /// one.
-  void descend(const TaskRunner& tasks, std::int64_t step,
-               const std::vector<double>& learning_rates,
+  void descend(Backend& backend, std::int64_t step, const std::vector<double>& learning_rates,
                const std::function<Matrix(const Block&)>& gradient_squares, const Pause& pause);
 
   /// Every parameter: the blocks', and each table outside them.

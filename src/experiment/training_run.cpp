@@ -31,11 +31,11 @@ double recent_mean(const std::vector<double>& losses, std::ptrdiff_t count,
 class GroupTraining {
  public:
   GroupTraining(std::span<TrainingRun> runs, const RunGroup& group, Arena& arena,
-                const TrainerLayout& layout, const TaskRunner& tasks,
+                const TrainerLayout& layout, Backend& backend,
                 const std::function<void(double)>& advance)
       : runs_(runs),
         group_(group),
-        tasks_(tasks),
+        backend_(backend),
         advance_(advance),
         trainer_(arena, group.network, settings_.simulation.optimizer, settings_.simulation.trained,
                  symbols_of(settings_), layout) {
@@ -44,10 +44,10 @@ class GroupTraining {
   }
 
   void run() {
-    trainer_.initialize(tasks_, stream_, may_stop_);
+    trainer_.initialize(backend_, stream_, may_stop_);
     if (recorder_) {
       runs_.front().stations = recorder_->stations();
-      recorder_->keep_first_output(tasks_.own, evaluate(batches_for(0)));
+      recorder_->keep_first_output(backend_, evaluate(batches_for(0)));
     }
     std::int64_t step = 1;
     for (; step <= settings_.steps && take_step(step); ++step) end_runs(step);
@@ -71,7 +71,7 @@ class GroupTraining {
     const auto note = [&](const Frame& frame, Index first_token) {
       if (records) recorder_->note_norm_input(frame, first_token);
     };
-    return trainer_.evaluate(tasks_, batches, note, may_stop_);
+    return trainer_.evaluate(backend_, batches, note, may_stop_);
   }
 
   [[nodiscard]] bool have_all_ended() const {
@@ -83,10 +83,10 @@ class GroupTraining {
   bool take_step(std::int64_t step) {
     if (have_all_ended()) return false;
     const bool records = recorder_ && is_snapshot_step(step, settings_.steps);
-    if (records) recorder_->begin(tasks_.own);
+    if (records) recorder_->begin(backend_);
     const std::vector<Batch> batches = batches_for(step);
     evaluate(batches, records);
-    const std::vector<double> losses = trainer_.score(tasks_.own, batches);
+    const std::vector<double> losses = trainer_.score(backend_, batches);
     for (std::size_t i = 0; i < runs_.size(); ++i) {
       if (runs_[i].diagnosis) continue;
       runs_[i].losses.push_back(losses[i]);
@@ -99,7 +99,7 @@ class GroupTraining {
     for (double& rate : rates)
       rate *= static_cast<double>(step) / static_cast<double>(std::max(step, settings_.warmup));
     trainer_.descend(
-        tasks_, step, rates,
+        backend_, step, rates,
         [&](const Block& block) { return records ? recorder_->gradient_squares(block) : Matrix{}; },
         [&](Index begin, Index end) {
           advance_(static_cast<double>(end - begin) /
@@ -107,7 +107,7 @@ class GroupTraining {
         });
     if (records)
       runs_.front().snapshots.push_back(
-          recorder_->finish(tasks_.own, step, evaluate(batches_for(0))));
+          recorder_->finish(backend_, step, evaluate(batches_for(0))));
     return true;
   }
 
@@ -132,7 +132,7 @@ class GroupTraining {
     for (const Batch& batch : group_.task.held_out) {
       const std::vector<Batch> batches(runs_.size(), batch);
       evaluate(batches);
-      const std::vector<double> losses = trainer_.score(tasks_.own, batches);
+      const std::vector<double> losses = trainer_.score(backend_, batches);
       for (std::size_t i = 0; i < means.size(); ++i)
         means[i] += losses[i] / static_cast<double>(group_.task.held_out.size());
     }
@@ -159,7 +159,7 @@ class GroupTraining {
   const TrainingSettings& settings_ = group_.settings;
   Yardstick yardstick_ = yardstick_of(group_.task.text);
   RandomStream stream_ = group_.trials;
-  const TaskRunner& tasks_;
+  Backend& backend_;
   const std::function<void(double)>& advance_;
   Trainer::Pause may_stop_ = [this](Index, Index) { advance_(0); };
   Trainer trainer_;
@@ -218,9 +218,9 @@ Network training_network(const TrainingSettings& settings, const Model& model,
 }
 
 void train_group(std::span<TrainingRun> runs, const RunGroup& group, Arena& arena,
-                 const TrainerLayout& layout, const TaskRunner& tasks,
+                 const TrainerLayout& layout, Backend& backend,
                  const std::function<void(double)>& advance) {
-  GroupTraining(runs, group, arena, layout, tasks, advance).run();
+  GroupTraining(runs, group, arena, layout, backend, advance).run();
 }
 
 }  // namespace deepnorm

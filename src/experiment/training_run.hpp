@@ -32,7 +32,7 @@ struct RunGroup {
 /// Fills in one of `runs` for each learning rate. `advance` gets each further share of the group's
 /// work that is done, and may throw to end it.
 void train_group(std::span<TrainingRun> runs, const RunGroup& group, Arena& arena,
-                 const TrainerLayout& layout, const TaskRunner& tasks,
+                 const TrainerLayout& layout, Backend& backend,
                  const std::function<void(double)>& advance);
 
 }  // namespace deepnorm

@@ -5,12 +5,18 @@
 namespace deepnorm {
 
 FirstStep::FirstStep(Arena& arena, const Network& network, Optimizer optimizer, Trained trained,
-                     bool is_taken)
+                     bool is_taken, int tile_threads)
     : optimizer_(optimizer),
       rule_(rule_of(optimizer)),
       trained_(trained),
       tokens_(network.dimensions().tokens()),
-      buffer_(arena.take(1, network.largest_module())),
+      tiles_(arena, tile_threads),
+      strip_squares_(arena.take(
+          1, tiles_ ? network.largest_module([](const Module& m) { return Tiles::strips(m.rows); })
+                    : 0)),
+      buffer_(arena.take(1, network.largest_module([this](const Module& m) {
+        return tiles_ ? m.bias_size() : m.size();
+      }))),
       scratch_(arena.take(1, network.largest_module(
                                  [this](const Module& m) { return rule_.scratch(m, tokens_); }))),
       squared_sizes_(arena.take(1, network.blocks())) {
@@ -32,14 +38,16 @@ double FirstStep::factor(const Frame& frame, int module, Part part) const {
 
 FirstStep::Change FirstStep::change(const Frame& frame, int module, Part part) {
   const Module& own = frame.module(module);
-  const Matrix direction = part_of(own.in(buffer_), part);
+  const Matrix direction =
+      tiles_ ? buffer_.view(0, 1, own.bias_size()) : part_of(own.in(buffer_), part);
   const Matrix x = frame.value(own.input);
   const Matrix dy = frame.cotangent(own.output);
-  const TensorStep step{.tensor = part_of(frame.parameters(module), part),
-                        .gradient = direction,
-                        .scratch = scratch_,
-                        .adam = {.epsilon = frame.block.adam_epsilon(own.group[part])},
-                        .is_hidden_matrix = own.is_matrix(part)};
+  const TensorStep step{
+      .tensor = rule_.is_elementwise ? Matrix{} : part_of(frame.parameters(module), part),
+      .gradient = direction,
+      .scratch = scratch_,
+      .adam = {.epsilon = frame.block.adam_epsilon(own.group[part])},
+      .is_hidden_matrix = own.is_matrix(part)};
   if (rule_.from_factors != nullptr && own.is_matrix(part) && is_low_rank(own, tokens_)) {
     rule_.from_factors(frame.backend, step, own.scale, dy, x);
   } else {
@@ -72,9 +80,33 @@ Matrix FirstStep::gram_of(const Frame& frame, ValueId input) {
   return gram;
 }
 
+void FirstStep::apply_in_tiles(const Matrix& out, const Frame& frame, int module) {
+  const Module& own = frame.module(module);
+  const Matrix x = frame.value(own.input);
+  const Matrix dy = frame.cotangent(own.output);
+  const double c = factor(frame, module, Part::weight);
+  const AdamStep adam{.epsilon = frame.block.adam_epsilon(own.group[Part::weight])};
+  const Matrix squares = strip_squares_.block(0, 0, 1, Tiles::strips(own.rows));
+  frame.backend.fill(squares, 0);
+  tiles_.for_each(
+      frame.backend, own, false, [&](Backend& backend, const WeightTile& tile, bool is_first) {
+        write_gradient(backend, tile.values, own, Part::weight, tile.inputs(x), tile.outputs(dy));
+        if (rule_.direct != nullptr) rule_.direct(backend, {.gradient = tile.values, .adam = adam});
+        backend.add_dot(squares.block(0, tile.row / Tiles::strip, 1, 1), 1, tile.values,
+                        tile.values);
+        backend.multiply(tile.outputs(out), {.a = tile.values,
+                                             .b = tile.inputs(x),
+                                             .scale = c * own.scale,
+                                             .addend = is_first ? Matrix{} : tile.outputs(out)});
+      });
+  const Matrix total = squared_sizes_.block(0, frame.block.number, 1, 1);
+  frame.backend.sum_rows(total, c * c, squares, {}, total);
+}
+
 void FirstStep::apply_matrix_change(const Matrix& out, const Frame& frame, int module) {
   const Module& own = frame.module(module);
   if (!uses_gram(own)) {
+    if (tiles_) return apply_in_tiles(out, frame, module);
     const Change step = change(frame, module, Part::weight);
     return frame.backend.multiply(
         out, {.a = step.direction, .b = frame.value(own.input), .scale = step.factor * own.scale});
@@ -96,6 +128,7 @@ Matrix FirstStep::vector_change(const Frame& frame, int module, Part part) {
 }
 
 Parameters FirstStep::stepped(const Frame& frame, int module, double learning_rate) {
+  assert(!tiles_);
   const Parameters before = frame.parameters(module);
   const auto after = [&](Part part) {
     if (!moves(frame.module(module), part, trained_)) return part_of(before, part);

@@ -11,9 +11,10 @@ namespace deepnorm {
 /// frame at the moment it is needed, so no gradient is ever stored.
 class FirstStep {
  public:
-  /// `is_taken` says that stepped() will be used, in place of the changes.
+  /// `is_taken` says that stepped() will be used, in place of the changes. With `tile_threads`,
+  /// which need an elementwise optimizer and no stepped(), no gradient of a matrix is ever whole.
   FirstStep(Arena& arena, const Network& network, Optimizer optimizer, Trained trained,
-            bool is_taken);
+            bool is_taken, int tile_threads);
 
   /// Starts a pass over the network.
   void begin(Backend& backend);
@@ -37,12 +38,16 @@ class FirstStep {
   Change change(const Frame& frame, int module, Part part);
   [[nodiscard]] double factor(const Frame& frame, int module, Part part) const;
   [[nodiscard]] bool uses_gram(const Module& module) const;
+  void apply_in_tiles(const Matrix& out, const Frame& frame, int module);
   Matrix gram_of(const Frame& frame, ValueId input);
 
   Optimizer optimizer_;
   OptimizerRule rule_;
   Trained trained_;
   Index tokens_;
+  Tiles tiles_;
+  /// One row, for each strip of tiles.
+  Matrix strip_squares_;
   Matrix buffer_;
   Matrix scratch_;
   Matrix squared_sizes_;

@@ -18,6 +18,11 @@ struct Frame {
   [[nodiscard]] Parameters parameters(int index) const {
     return weights.get(backend, block, index);
   }
+  /// scale·W·b, with the rest of `product`.
+  void multiply(const Matrix& out, int index, Product product, bool with_bias = false) const {
+    product.scale = module(index).scale;
+    weights.multiply(backend, block, index, out, product, with_bias);
+  }
   [[nodiscard]] Matrix value(ValueId id) const { return values.at(block, id); }
   [[nodiscard]] Matrix cotangent(ValueId id) const { return cotangents.at(block, id); }
 };

@@ -46,6 +46,9 @@ void for_each_head(Index heads, Visit visit) {
   }
 }
 
+/// Rows a large power of two apart would share a few cache sets, so they are padded.
+constexpr Index padded_stride(Index columns) { return columns % 128 == 0 ? columns + 16 : columns; }
+
 /// The description of one Parameters, like a torch.nn.Linear or LayerNorm.
 struct Module {
   /// torchscale's name for it within a layer, such as "self_attn.q_proj".
@@ -68,8 +71,7 @@ struct Module {
 
   [[nodiscard]] bool is_norm() const { return !role; }
   [[nodiscard]] bool is_matrix(Part part) const { return part == Part::weight && !is_norm(); }
-  /// Rows a large power of two apart would share a few cache sets, so they are padded.
-  [[nodiscard]] Index stride() const { return columns % 128 == 0 ? columns + 16 : columns; }
+  [[nodiscard]] Index stride() const { return padded_stride(columns); }
   [[nodiscard]] Index bias_size() const { return is_norm() ? columns : rows; }
   [[nodiscard]] Index size() const { return rows * stride() + (bias_size() + 15) / 16 * 16; }
   /// This module's tensors, laid out from the start of `buffer`.

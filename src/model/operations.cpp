@@ -44,33 +44,21 @@ struct Tangents : Operands {
 // y = s·(W·x₀ + b) + r·x₁
 
 void forward_op(const LinearOp& op, const Frame& f, const Operands& x) {
-  const Parameters p = f.parameters(op.module);
-  f.backend.multiply(x.out(), {.a = p.weight,
-                               .b = x[0],
-                               .scale = f.module(op.module).scale,
-                               .bias = p.bias,
-                               .addend = x[1],
-                               .addend_scale = op.residual_scale});
+  f.multiply(x.out(), op.module, {.b = x[0], .addend = x[1], .addend_scale = op.residual_scale},
+             true);
 }
 
 void backward_op(const LinearOp& op, const Frame& f, const Operands& /*x*/, const Cotangents& d) {
   if (d.wants(1)) f.backend.combine(d[1], op.residual_scale, d.out(), 1, d.so_far(1));
-  if (!d.wants(0)) return;
-  f.backend.multiply(d[0], {.a = f.parameters(op.module).weight,
-                            .b = d.out(),
-                            .transpose_a = true,
-                            .scale = f.module(op.module).scale,
-                            .addend = d.so_far(0)});
+  if (d.wants(0))
+    f.multiply(d[0], op.module, {.b = d.out(), .transpose_a = true, .addend = d.so_far(0)});
 }
 
 void tangent_op(const LinearOp& op, const Frame& f, const Operands& /*x*/, const Tangents& t) {
   const Matrix ty = t.out();
   t.step.apply_matrix_change(ty, f, op.module);
-  f.backend.multiply(ty, {.a = f.parameters(op.module).weight,
-                          .b = t[0],
-                          .scale = f.module(op.module).scale,
-                          .bias = t.step.vector_change(f, op.module, Part::bias),
-                          .addend = ty});
+  f.multiply(ty, op.module,
+             {.b = t[0], .bias = t.step.vector_change(f, op.module, Part::bias), .addend = ty});
   if (!t[1].absent()) f.backend.combine(ty, op.residual_scale, t[1], 1, ty);
 }
 

@@ -36,8 +36,9 @@ void muon_or_adam_direction(Backend& backend, const TensorStep& s) {
 
 OptimizerRule rule_of(Optimizer optimizer) {
   switch (optimizer) {
-    case Optimizer::sgd: return {.moments = 0};
-    case Optimizer::adam: return {.moments = 2, .direct = adam_direction, .fused = adam_fused};
+    case Optimizer::sgd: return {.moments = 0, .is_elementwise = true};
+    case Optimizer::adam:
+      return {.moments = 2, .is_elementwise = true, .direct = adam_direction, .fused = adam_fused};
     case Optimizer::lamb: return {.moments = 2, .direct = lamb_direction};
     case Optimizer::muon:
       return {.moments = 2,

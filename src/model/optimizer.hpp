@@ -37,6 +37,8 @@ struct TensorStep {
 struct OptimizerRule {
   /// How many of a TensorStep's moments it keeps.
   int moments;
+  /// Whether each value's direction depends on its own gradient alone.
+  bool is_elementwise = false;
   /// Replaces the gradient by the direction to descend along. Null if that is the gradient itself.
   void (*direct)(Backend&, const TensorStep&) = nullptr;
   /// The whole step in one pass over memory, where there is a kernel for that.

@@ -21,44 +21,47 @@ SlicedPasses::SlicedPasses(Arena& arena, const Network& network, Tape tape, Inde
   }
 }
 
-void SlicedPasses::forward(const TaskRunner& tasks, Weights& weights, const Visit& visit,
+void SlicedPasses::forward(Backend& backend, Weights& weights, const Visit& visit,
                            const Pause& pause) const {
   for (const Slice& slice : slices_) {
     for (const Side side : network_.sides()) {
-      copy(tasks.own, slice.passes.values().input(side), slice.part_of(inputs[side]));
+      copy(backend, slice.passes.values().input(side), slice.part_of(inputs[side]));
     }
   }
   const Index window = window_ * window_;  // Nothing waits on these pauses, so they can be rarer.
   for (Index begin = 0; begin < network_.blocks(); begin += window) {
     const Index end = std::min(begin + window, network_.blocks());
-    tasks.run(std::ssize(slices_), [&](Index index, int /*thread*/, Backend& backend) {
-      const Slice& slice = slices_[index];
-      slice.passes.forward(
-          backend, weights, [&](const Frame& frame) { visit(frame, slice.first_token); }, begin,
-          end);
-    });
+    backend.run_tasks(std::ssize(slices_), static_cast<int>(slices_.size()),
+                      [&](Index index, int /*thread*/, Backend& own) {
+                        const Slice& slice = slices_[index];
+                        slice.passes.forward(
+                            own, weights,
+                            [&](const Frame& frame) { visit(frame, slice.first_token); }, begin,
+                            end);
+                      });
     pause(begin, end);
   }
   for (const Slice& slice : slices_) {
-    copy(tasks.own, slice.part_of(output), slice.passes.values().output());
+    copy(backend, slice.part_of(output), slice.passes.values().output());
   }
 }
 
-void SlicedPasses::backward(const TaskRunner& tasks, Weights& weights, const Pause& pause) const {
+void SlicedPasses::backward(Backend& backend, Weights& weights, const Pause& pause) const {
   for (const Slice& slice : slices_) {
-    copy(tasks.own, slice.passes.cotangents().output(), slice.part_of(output_cotangent));
+    copy(backend, slice.passes.cotangents().output(), slice.part_of(output_cotangent));
   }
   for (Index end = network_.blocks(); end > 0; end -= window_) {
     const Index begin = std::max<Index>(end - window_, 0);
-    tasks.run(std::ssize(slices_), [&](Index index, int /*thread*/, Backend& backend) {
-      slices_[index].passes.backward(
-          backend, weights, [](const Frame&) {}, begin, end);
-    });
+    backend.run_tasks(std::ssize(slices_), static_cast<int>(slices_.size()),
+                      [&](Index index, int /*thread*/, Backend& own) {
+                        slices_[index].passes.backward(
+                            own, weights, [](const Frame&) {}, begin, end);
+                      });
     pause(begin, end);
   }
   for (const Slice& slice : slices_) {
     for (const Side side : network_.sides()) {
-      copy(tasks.own, slice.part_of(input_cotangents[side]), slice.passes.cotangents().input(side));
+      copy(backend, slice.part_of(input_cotangents[side]), slice.passes.cotangents().input(side));
     }
   }
 }

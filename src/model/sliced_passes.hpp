@@ -3,7 +3,6 @@
 #include <deque>
 #include <functional>
 
-#include "backend/task_runner.hpp"
 #include "model/passes.hpp"
 
 namespace deepnorm {
@@ -27,11 +26,10 @@ class SlicedPasses {
   Matrix output;
   Matrix output_cotangent;
 
-  void forward(const TaskRunner& tasks, Weights& weights, const Visit& visit,
-               const Pause& pause) const;
+  void forward(Backend& backend, Weights& weights, const Visit& visit, const Pause& pause) const;
   /// During each pause, those blocks' values and cotangents are in place, and their weights may be
   /// changed.
-  void backward(const TaskRunner& tasks, Weights& weights, const Pause& pause) const;
+  void backward(Backend& backend, Weights& weights, const Pause& pause) const;
 
   /// A value or a cotangent of the whole batch, gathered into `buffer` if there are several slices.
   Matrix value(Backend& backend, const Matrix& buffer, const Block& block, ValueId id) const;

@@ -13,6 +13,21 @@ RandomStream named(RandomStream stream, std::uint64_t name) {
   return stream;
 }
 
+// The name leaves out the norms, so every scheme and every set of trained tensors draws the same.
+RandomStream stream_of_matrix(const RandomStream& run, const Block& block, int module) {
+  const std::vector<Module>& modules = block.graph().modules;
+  const auto matrices_before = std::count_if(modules.begin(), modules.begin() + module,
+                                             [](const Module& u) { return !u.is_norm(); });
+  const auto sublayer =
+      static_cast<std::uint64_t>(2 * block.position + static_cast<int>(block.side));
+  return named(run, sublayer << 16U | static_cast<std::uint64_t>(matrices_before));
+}
+
+double deviation_of(const Block& block, const Module& own) {
+  return block.constants->gain_at(own.role.value(), block.layer) *
+         xavier_deviation(own.rows, own.columns);
+}
+
 }  // namespace
 
 RandomStream stream_for(const RandomStream& run, TaskTensor tensor, Side side) {
@@ -21,18 +36,18 @@ RandomStream stream_for(const RandomStream& run, TaskTensor tensor, Side side) {
 
 void initialize(Backend& backend, const Parameters& out, const Block& block, int module,
                 const RandomStream& run) {
-  const std::vector<Module>& modules = block.graph().modules;
-  const Module& own = modules[module];
+  const Module& own = block.graph().modules[module];
   if (!out.bias.absent()) backend.fill(out.bias, 0);
   if (own.is_norm()) return backend.fill(out.weight, 1);
-  // The name leaves out the norms, so every scheme and every set of trained tensors draws the same.
-  const auto matrices_before = std::count_if(modules.begin(), modules.begin() + module,
-                                             [](const Module& u) { return !u.is_norm(); });
-  const auto sublayer =
-      static_cast<std::uint64_t>(2 * block.position + static_cast<int>(block.side));
-  backend.draw_normal(
-      out.weight, named(run, sublayer << 16U | static_cast<std::uint64_t>(matrices_before)),
-      block.constants->gain_at(*own.role, block.layer) * xavier_deviation(own.rows, own.columns));
+  backend.draw_normal(out.weight, stream_of_matrix(run, block, module), deviation_of(block, own));
+}
+
+void Weights::multiply(Backend& backend, const Block& block, int module, const Matrix& out,
+                       Product product, bool with_bias) {
+  const Parameters parameters = get(backend, block, module);
+  product.a = parameters.weight;
+  if (with_bias) product.bias = parameters.bias;
+  backend.multiply(out, product);
 }
 
 StoredWeights::StoredWeights(Arena& arena, const Network& network, bool keeps)
@@ -43,11 +58,6 @@ StoredWeights::StoredWeights(Arena& arena, const Network& network, bool keeps)
 Parameters StoredWeights::get(Backend& /*backend*/, const Block& block, int module) {
   const Module& own = block.graph().modules[module];
   return own.in((keeps_ ? stored(block) : buffer_).view(own.offset, 0, 0));
-}
-
-bool DrawnWeights::worth_keeping(const Network& network) {
-  constexpr Index small_block = 32 * 1024;
-  return Network::Layout(network, &Graph::parameter_size).largest() <= small_block;
 }
 
 Matrix StoredWeights::stored(const Block& block) const {
@@ -64,6 +74,45 @@ Parameters DrawnWeights::get(Backend& backend, const Block& block, int module) {
   if (!module_held_[module]) initialize(backend, parameters, block, module, run_);
   module_held_[module] = true;
   return parameters;
+}
+
+TiledWeights::TiledWeights(Arena& arena, const Network& network, const RandomStream& run,
+                           int threads)
+    : run_(run),
+      tiles_(arena, threads),
+      norm_(arena.take(
+          1, network.largest_module([](const Module& m) { return m.is_norm() ? m.size() : 0; }))) {}
+
+Parameters TiledWeights::get(Backend& backend, const Block& block, int module) {
+  const Module& own = block.graph().modules[module];
+  assert(own.is_norm());
+  initialize(backend, own.in(norm_), block, module, run_);
+  return own.in(norm_);
+}
+
+void TiledWeights::multiply(Backend& backend, const Block& block, int module, const Matrix& out,
+                            Product product, bool /*with_bias: it is 0*/) {
+  const Module& own = block.graph().modules[module];
+  const RandomStream whole = stream_of_matrix(run_, block, module);
+  const double deviation = deviation_of(block, own);
+  const bool back = product.transpose_a;
+  tiles_.for_each(backend, own, back, [&](Backend& kernels, const WeightTile& tile, bool is_first) {
+    RandomStream stream = whole;
+    stream.first_row = tile.row;
+    stream.first_column = tile.column;
+    kernels.draw_normal(tile.values, stream, deviation);
+    const auto strip_of = [&](const Matrix& y) { return back ? tile.inputs(y) : tile.outputs(y); };
+    const bool has_bias = is_first && !product.bias.absent();
+    kernels.multiply(
+        strip_of(out),
+        {.a = tile.values,
+         .b = back ? tile.outputs(product.b) : tile.inputs(product.b),
+         .transpose_a = back,
+         .scale = product.scale,
+         .bias = has_bias ? product.bias.block(0, tile.row, 1, tile.values.rows) : Matrix{},
+         .addend = strip_of(is_first ? product.addend : out),
+         .addend_scale = is_first ? product.addend_scale : 1});
+  });
 }
 
 }  // namespace deepnorm

@@ -4,6 +4,7 @@
 
 #include "model/arena.hpp"
 #include "model/network.hpp"
+#include "model/tiles.hpp"
 
 namespace deepnorm {
 
@@ -12,8 +13,11 @@ class Weights {
  public:
   virtual ~Weights() = default;
 
-  /// Valid at least until another block's are asked for.
+  /// Valid at least until the next call.
   virtual Parameters get(Backend& backend, const Block& block, int module) = 0;
+  /// The product with the module's matrix as its left factor, and its bias too if `with_bias`.
+  virtual void multiply(Backend& backend, const Block& block, int module, const Matrix& out,
+                        Product product, bool with_bias);
   /// All of a block's parameters as one span, if they are stored.
   [[nodiscard]] virtual Matrix stored(const Block& /*block*/) const { return {}; }
 };
@@ -50,13 +54,25 @@ class DrawnWeights final : public StoredWeights {
       : StoredWeights(arena, network, keeps), run_(run) {}
   Parameters get(Backend& backend, const Block& block, int module) override;
 
-  /// Keeping pays only for blocks small enough to be fetched ahead into a core's cache.
-  static bool worth_keeping(const Network& network);
-
  private:
   RandomStream run_;
   Index block_held_ = -1;
   std::vector<bool> module_held_;
+};
+
+/// The same weights, with each tile of a matrix drawn as a product needs it. get() serves only
+/// norms.
+class TiledWeights final : public Weights {
+ public:
+  TiledWeights(Arena& arena, const Network& network, const RandomStream& run, int threads);
+  Parameters get(Backend& backend, const Block& block, int module) override;
+  void multiply(Backend& backend, const Block& block, int module, const Matrix& out,
+                Product product, bool with_bias) override;
+
+ private:
+  RandomStream run_;
+  Tiles tiles_;
+  Matrix norm_;
 };
 
 }  // namespace deepnorm

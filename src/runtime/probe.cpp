@@ -33,14 +33,36 @@ struct Job {
   std::int64_t trials;
 };
 
-bool keeps_weights(const Network& network, Tape tape) {
-  return tape == Tape::everything && DrawnWeights::worth_keeping(network);
-}
+/// A trial's weights and its probe, in one arena.
+struct TrialLayout {
+  TrialLayout(Arena& arena, const Network& network, StepSettings step, Tape tape,
+              const Engine& engine, const RandomStream& stream = {}) {
+    // Keeping pays only for blocks that can be fetched ahead into a core's cache. Where the tape is
+    // recomputed, a block's weights serve several passes, so one of moderate size is held whole.
+    constexpr Index small_block = 32 * 1024;
+    constexpr Index moderate_block = 4 * 1024 * 1024;
+    const Index block = Network::Layout(network, &Graph::parameter_size).largest();
+    const bool has_tape = tape == Tape::everything;
+    if (engine.used.kind == BackendKind::simd && block > small_block && !step.learning_rate &&
+        rule_of(step.optimizer).is_elementwise)
+      step.tile_threads = std::min(engine.used.threads, Tiles::most_threads);
+    if (step.tile_threads > 0 && (has_tape || block > moderate_block)) {
+      weights = std::make_unique<TiledWeights>(arena, network, stream, step.tile_threads);
+    } else {
+      weights =
+          std::make_unique<DrawnWeights>(arena, network, stream, has_tape && block <= small_block);
+    }
+    probe.emplace(arena, network, step, tape);
+  }
 
-double arena_size(const Network& network, const StepSettings& step, Tape tape) {
+  std::unique_ptr<Weights> weights;
+  std::optional<StepProbe> probe;
+};
+
+double arena_size(const Network& network, const StepSettings& step, Tape tape,
+                  const Engine& engine) {
   Arena counter;
-  const DrawnWeights weights(counter, network, {}, keeps_weights(network, tape));
-  const StepProbe probe(counter, network, step, tape);
+  const TrialLayout layout(counter, network, step, tape, engine);
   return counter.size();
 }
 
@@ -49,8 +71,8 @@ Need need_of(const ProbeResult& result, const StepSettings& step) {
               double most = 0;
               for (const Recipe& recipe : s.recipes) {
                 const Network network = network_of(s, s.model, recipe);
-                most = std::max(
-                    most, arena_size(network, step, Tape::slots) + beside_arena(network, engine));
+                most = std::max(most, arena_size(network, step, Tape::slots, engine) +
+                                          beside_arena(network, engine));
               }
               return most;
             }};
@@ -117,14 +139,14 @@ class ProbeRun {
       const Network network = network_of(simulation_, plan.point->model, *plan.recipe);
       const auto trials_that_fit = [&](Tape tape) {
         return budget_.share(workers.count) /
-               (arena_size(network, step_, tape) + beside_arena(network, engine_));
+               (arena_size(network, step_, tape, engine_) + beside_arena(network, engine_));
       };
       // A GPU gains more from a full batch, up to a few hundred trials, than from keeping the tape.
       constexpr std::int64_t full_batch = 256;
       const auto wanted =
           static_cast<double>(engine_.batches_trials ? std::min(plan.trials, full_batch) : 1);
       plan.tape = trials_that_fit(Tape::everything) >= wanted ? Tape::everything : Tape::slots;
-      plan.elements = arena_size(network, step_, plan.tape);
+      plan.elements = arena_size(network, step_, plan.tape, engine_);
       plan.batch = static_cast<std::int64_t>(std::clamp(trials_that_fit(plan.tape), 1.0, wanted));
       workers.elements =
           std::max(workers.elements, plan.elements * static_cast<double>(plan.batch));
@@ -139,15 +161,15 @@ class ProbeRun {
                               static_cast<std::uint32_t>(job.first_trial),
                               static_cast<std::uint32_t>(shards_)};
     Arena arena(worker.memory, static_cast<Index>(plan.elements), job.trials);
-    DrawnWeights weights(arena, network, stream, keeps_weights(network, plan.tape));
-    StepProbe probe(arena, network, step_, plan.tape);
+    TrialLayout layout(arena, network, step_, plan.tape, engine_, stream);
+    StepProbe& probe = layout.probe.value();
     probe.draw_task(worker.backend, stream);
     // The three passes take about these parts of the time.
     constexpr std::array<double, StepProbe::visits> pass_share{0.22, 0.31, 0.47};
     const double block_share = static_cast<double>(job.trials) * cost(plan) / total_work_;
     Index visits = 0;
     std::int64_t trial = job.first_trial;
-    for (const Trial& done : probe.run(worker.backend, weights, [&](const Frame&) {
+    for (const Trial& done : probe.run(worker.backend, *layout.weights, [&](const Frame&) {
            worker.advance(block_share * pass_share[visits++ / network.blocks()]);
          })) {
       plan.point->trials[trial] = done;

@@ -106,7 +106,7 @@ class SweepSchedule {
     std::vector<TrainingRun> runs(job.runs.size());
     Arena arena(worker.memory, static_cast<Index>(job.elements), std::ssize(runs));
     const double share = static_cast<double>(job.point->model.sublayers()) / total_work_;
-    train_group(runs, group, arena, job.layout, {worker.backend},
+    train_group(runs, group, arena, job.layout, worker.backend,
                 [&](double done) { worker.advance(done * share); });
     for (std::size_t i = 0; i < runs.size(); ++i)
       job.point->runs[job.runs[i]] =

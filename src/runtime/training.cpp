@@ -55,9 +55,6 @@ TrainingResult train(const TrainingSettings& settings, const Execution& executio
   result.partial = !run_jobs(
       engine, workers, result.runs.size(),
       [&](std::size_t job, const Worker& worker) {
-        ThreadPool alone;
-        std::vector<std::unique_ptr<Backend>> backends(layout.threads > 1 ? layout.threads : 0);
-        for (auto& each : backends) each = engine.make(alone);
         Arena arena(worker.memory, static_cast<Index>(workers.elements), 1);
         const Network network =
             training_network(settings, simulation.model, result.runs[job].recipe);
@@ -66,10 +63,9 @@ TrainingResult train(const TrainingSettings& settings, const Execution& executio
                              network,
                              {settings.learning_rate},
                              {.first_trial = static_cast<std::uint32_t>(settings.trial)}};
-        train_group({&result.runs[job], 1}, group, arena, layout,
-                    {worker.backend, &worker.pool, std::move(backends)}, [&](double share) {
-                      worker.advance(share / static_cast<double>(result.runs.size()));
-                    });
+        train_group(
+            {&result.runs[job], 1}, group, arena, layout, worker.backend,
+            [&](double share) { worker.advance(share / static_cast<double>(result.runs.size())); });
       },
       progress);
   return result;

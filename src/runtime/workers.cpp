@@ -86,7 +86,7 @@ class JobRun {
       const FlushDenormals flush;
       const std::unique_ptr<Backend> backend = engine_.make(pool);
       const Memory memory = backend->allocate(static_cast<Index>(plan_.elements));
-      const Worker worker{*backend, pool, memory.get(), monitor_};
+      const Worker worker{*backend, memory.get(), monitor_};
       for (std::size_t next = next_job_++; next < jobs_; next = next_job_++) {
         job_(next, worker);
         ++jobs_done_;

@@ -19,7 +19,6 @@ struct Worker {
   struct Stopped {};
 
   Backend& backend;
-  ThreadPool& pool;
   void* memory;
   Monitor& monitor;
 

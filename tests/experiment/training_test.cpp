@@ -36,7 +36,7 @@ struct TinyTrainer {
         arena(memory.get(), buffer, 1),
         trainer(arena, network, optimizer, Trained::all, task_symbols, {}) {
     REQUIRE(arena.size() <= buffer);
-    trainer.initialize(TaskRunner{*backend}, {.key = 5}, no_pause);
+    trainer.initialize(*backend, {.key = 5}, no_pause);
     for (Index number = 0; number < network.blocks(); ++number) {
       const Block block = network.block(number);
       for (int module = 0; module < std::ssize(block.graph().modules); ++module) {
@@ -53,9 +53,8 @@ struct TinyTrainer {
 
   [[nodiscard]] Batch batch(std::int64_t step) const { return reversal_batch(arch, step); }
   std::vector<double> output(const Batch& of) {
-    return values_of(*backend,
-                     trainer.evaluate(
-                         TaskRunner{*backend}, {of}, [](const Frame&, Index) {}, no_pause));
+    return values_of(*backend, trainer.evaluate(
+                                   *backend, {of}, [](const Frame&, Index) {}, no_pause));
   }
   double loss(std::int64_t step) {
     output(batch(step));
@@ -159,7 +158,7 @@ TEST_CASE("several steps match textbook optimizers on numerical gradients", "[sl
     for (std::int64_t step = 1; step <= 4; ++step) {
       real.loss(step);
       real.trainer.descend(
-          TaskRunner{*real.backend}, step, {rate}, [](const Block&) { return Matrix{}; }, no_pause);
+          *real.backend, step, {rate}, [](const Block&) { return Matrix{}; }, no_pause);
       std::vector<std::vector<double>> next;
       for (const auto& [tensor, multiplier] : twin.tensors) {
         if (optimizer == Optimizer::muon && tensor.rows > 1 &&

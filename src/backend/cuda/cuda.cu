@@ -116,7 +116,17 @@ class CudaBackend final : public Backend {
   }
 
   void add_dot(const Matrix& total, double scale, const Matrix& x, const Matrix& y) override {
-    launch(1, x.trials, AddDot{total, narrow(scale), x, y});
+    // The shape alone fixes the blocks, and so the order of the additions.
+    constexpr Index most_blocks = 1024;
+    const Index blocks = std::min(x.rows * x.columns / (32 * block_threads), most_blocks);
+    if (blocks < 2) return launch(1, x.trials, PartialDot{total, narrow(scale), x, y, total});
+    if (x.trials > partial_trials_) {
+      partial_sums_ = allocate(x.trials * most_blocks);
+      partial_trials_ = x.trials;
+    }
+    const Matrix sums{partial_sums_.get(), 0, 1, blocks, blocks, x.trials, most_blocks};
+    launch(blocks, x.trials, PartialDot{sums, 1, x, y, Matrix{}});
+    launch(1, x.trials, PartialDot{total, narrow(scale), sums, Matrix{}, total});
   }
 
   void normalize(const Matrix& out, const Matrix& inverse_deviation, const Matrix& x, bool centre,
@@ -225,6 +235,8 @@ class CudaBackend final : public Backend {
   }
 
   std::unique_ptr<cublasContext, DestroyHandle> handle_;
+  Memory partial_sums_{nullptr, nullptr};
+  Index partial_trials_ = 0;
 };
 
 void describe_device(CudaStatus& status) {

@@ -106,7 +106,9 @@ struct DrawNormal {
   float deviation;
 
   __device__ void operator()(Index row_group, Index c) const {
-    const philox::Words words = philox::words_for(stream.key, trial_of(stream), row_group, c);
+    const philox::Words words = philox::words_for(
+        stream.key, trial_of(stream), stream.first_row / philox::rows_per_counter + row_group,
+        stream.first_column + c);
     Index r = row_group * philox::rows_per_counter;
     for (const std::uint32_t word : words.at) {
       float first = 0;

@@ -78,19 +78,24 @@ struct NormalizeDerivative {
   }
 };
 
-/// One block for each trial.
-struct AddDot {
-  View total;
+/// Block b writes scale times its share of Σ x∘y, or of Σ x, plus any addend, to column b of
+/// `sums`.
+struct PartialDot {
+  View sums;
   float scale;
-  View x, y;
+  View x, y, addend;
 
   __device__ void operator()() const {
-    double sum = 0;
-    for (Index i = threadIdx.x; i < x.rows * x.columns; i += block_threads) {
-      sum += x(i / x.columns, i % x.columns) * y(i / x.columns, i % x.columns);
+    const Index step = Index{gridDim.x} * block_threads;
+    float sum = 0;
+    for (Index i = Index{blockIdx.x} * block_threads + threadIdx.x; i < x.rows * x.columns;
+         i += step) {
+      const Index row = i / x.columns;
+      const Index column = i % x.columns;
+      sum += y.present() ? x(row, column) * y(row, column) : x(row, column);
     }
-    const float whole = sum_across_block(static_cast<float>(sum), 1);
-    if (threadIdx.x == 0) total(0, 0) += scale * whole;
+    const float whole = sum_across_block(sum, 1);
+    if (threadIdx.x == 0) sums(0, blockIdx.x) = scale * whole + addend.or_zero(0, 0);
   }
 };
 

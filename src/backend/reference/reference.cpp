@@ -22,8 +22,9 @@ class ReferenceBackend final : public HostBackend<Real> {
       View result = at(out, t);
       for (Index top = 0; top < out.rows; top += philox::rows_per_counter) {
         for (Index column = 0; column < out.columns; ++column) {
-          const philox::Words words = philox::words_for(stream.key, this->trial_of(stream, t),
-                                                        top / philox::rows_per_counter, column);
+          const philox::Words words = philox::words_for(
+              stream.key, this->trial_of(stream, t),
+              (stream.first_row + top) / philox::rows_per_counter, stream.first_column + column);
           Real normals[philox::rows_per_counter];
           for (int i = 0; i < 4; ++i) {
             philox::normal_pair(words.at[i], normals[2 * i], normals[2 * i + 1]);

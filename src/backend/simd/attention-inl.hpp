@@ -14,72 +14,102 @@
 HWY_BEFORE_NAMESPACE();
 namespace deepnorm::simd::HWY_NAMESPACE {
 
+/// It takes the queries in strips, each with its weights in one piece of memory. A long sequence
+/// then works in the cache, and a causal one skips the keys that a strip cannot see.
 class Head {
  public:
   Head(const Attention& attention, Index trial, Index head, Index sequence)
       : attention_(attention),
         trial_(trial),
+        length_(attention.sequence_length),
         features_{head * width(), (head + 1) * width()},
         shared_features_{head / attention.group() * width(),
                          (head / attention.group() + 1) * width()},
         adds_(head % attention.group() > 0),
-        keys_{head * attention.sequence_length, (head + 1) * attention.sequence_length},
-        tokens_{sequence * attention.sequence_length, (sequence + 1) * attention.sequence_length},
-        scale_(1 / std::sqrt(static_cast<float>(width()))),
-        query_(of(attention.inputs.query)),
-        key_(shared(attention.inputs.key)),
-        value_(shared(attention.inputs.value)),
-        weights_(square_of(attention.weights)) {}
+        first_token_(sequence * length_),
+        first_weight_((head * attention.weights.columns + first_token_) * length_),
+        scale_(1 / std::sqrt(static_cast<float>(width()))) {}
 
   void forward(const Matrix& out) const {
-    multiply(weights_, product_of(key_, true, query_, false), scale_);
-    softmax_in_place(weights_, attention_.causal);
-    multiply(of(out), product_of(value_, false, weights_, false));
+    for_each_strip([&](const Strip& s) HWY_ATTR {
+      multiply(s.weights, product_of(s.key, true, s.query, false), scale_);
+      softmax_in_place(s.weights, attention_.causal ? s.queries.begin : length_);
+      multiply(of(out, s), product_of(s.value, false, s.weights, false));
+    });
   }
 
   void backward(const QueryKeyValue& cotangents, const Matrix& out_cotangent,
                 const Matrix& scratch) const {
-    const Tile upstream = of(out_cotangent);
-    const Tile scores = square_of(scratch);
-    multiply(shared(cotangents.value), product_of(upstream, false, weights_, true), 1, adds_);
-    multiply(scores, product_of(value_, true, upstream, false), scale_);
-    softmax_derivative_in_place(scores, weights_);
-    multiply(of(cotangents.query), product_of(key_, false, scores, false));
-    multiply(shared(cotangents.key), product_of(query_, false, scores, true), 1, adds_);
+    for_each_strip([&](const Strip& s) HWY_ATTR {
+      const Tile upstream = of(out_cotangent, s);
+      const Tile scores = piece(scratch, 0, s);
+      const bool adds = adds_ || s.queries.end < length_;
+      multiply(seen(cotangents.value, s), product_of(upstream, false, s.weights, true), 1, adds);
+      multiply(scores, product_of(s.value, true, upstream, false), scale_);
+      softmax_derivative_in_place(scores, s.weights);
+      multiply(of(cotangents.query, s), product_of(s.key, false, scores, false));
+      multiply(seen(cotangents.key, s), product_of(s.query, false, scores, true), 1, adds);
+    });
   }
 
   void tangent(const Matrix& out, const QueryKeyValue& tangents, const Matrix& scratch) const {
-    const Tile scores = square_of(scratch);
-    multiply(scores, product_of(shared(tangents.key), true, query_, false), scale_);
-    multiply(scores, product_of(key_, true, of(tangents.query), false), scale_, true);
-    softmax_derivative_in_place(scores, weights_);
-    multiply(of(out), product_of(shared(tangents.value), false, weights_, false));
-    multiply(of(out), product_of(value_, false, scores, false), 1, true);
+    for_each_strip([&](const Strip& s) HWY_ATTR {
+      const Tile scores = piece(scratch, 0, s);
+      multiply(scores, product_of(seen(tangents.key, s), true, s.query, false), scale_);
+      multiply(scores, product_of(s.key, true, of(tangents.query, s), false), scale_, true);
+      softmax_derivative_in_place(scores, s.weights);
+      multiply(of(out, s), product_of(seen(tangents.value, s), false, s.weights, false));
+      multiply(of(out, s), product_of(s.value, false, scores, false), 1, true);
+    });
   }
 
  private:
-  [[nodiscard]] Index width() const { return attention_.head_size(); }
-  [[nodiscard]] Tile of(const Matrix& m) const { return Tile(m, trial_).part(features_, tokens_); }
-  [[nodiscard]] Tile shared(const Matrix& m) const {
-    return Tile(m, trial_).part(shared_features_, tokens_);
+  struct Strip {
+    /// Within the sequence, and how many keys they see.
+    Range queries;
+    Index keys;
+    Tile query{}, key{}, value{}, weights{};
+  };
+
+  /// From the last, which sees every key, and so is the first to write their cotangents.
+  template <class Visit>
+  HWY_INLINE void for_each_strip(const Visit& visit) const {
+    for (Index first = (length_ - 1) / block_columns * block_columns; first >= 0;
+         first -= block_columns) {
+      const Index end = std::min(first + block_columns, length_);
+      Strip s{{first, end}, attention_.causal ? end : length_};
+      s.query = of(attention_.inputs.query, s);
+      s.key = seen(attention_.inputs.key, s);
+      s.value = seen(attention_.inputs.value, s);
+      s.weights = piece(attention_.weights, first * length_, s);
+      visit(s);
+    }
   }
-  [[nodiscard]] Tile square_of(const Matrix& m) const {
-    return Tile(m, trial_).part(keys_, tokens_);
+
+  [[nodiscard]] Index width() const { return attention_.head_size(); }
+  [[nodiscard]] Tile of(const Matrix& m, const Strip& s) const {
+    return Tile(m, trial_).part(features_,
+                                {first_token_ + s.queries.begin, first_token_ + s.queries.end});
+  }
+  [[nodiscard]] Tile seen(const Matrix& m, const Strip& s) const {
+    return Tile(m, trial_).part(shared_features_, {first_token_, first_token_ + s.keys});
+  }
+  [[nodiscard]] Tile piece(const Matrix& m, Index skip, const Strip& s) const {
+    assert(m.stride == m.columns);
+    return {m.data<float>(trial_) + first_weight_ + skip, s.keys, s.queries.size(),
+            s.queries.size()};
   }
 
   const Attention& attention_;
   Index trial_;
+  Index length_;
   Range features_;
   /// Of its key and value, whose cotangents the later heads of a group add to.
   Range shared_features_;
   bool adds_;
-  Range keys_;
-  Range tokens_;
+  Index first_token_;
+  Index first_weight_;
   float scale_;
-  Tile query_;
-  Tile key_;
-  Tile value_;
-  Tile weights_;
 };
 
 }  // namespace deepnorm::simd::HWY_NAMESPACE

@@ -102,12 +102,11 @@ inline void normalize_derivative(Tile out, Tile v, Tile normalized, Tile inverse
 }
 
 /// Writes the softmax of one vector of columns, with their maximum in `top`, and returns the sum of
-/// exp(score − top). If `causal`, a row beyond the column's own index gets 0.
+/// exp(score − top). A row over `lead` beyond the column's own index gets 0.
 template <class Access>
-HWY_INLINE Vector softmax_vector(Tile out, Tile scores, Access at, bool causal, Vector& top) {
-  const Vector last_row = causal ? hn::Iota(floats, static_cast<float>(at.column))
-                                 : splat(static_cast<float>(scores.rows));
-  const Index rows = causal ? std::min(scores.rows, at.column + lanes) : scores.rows;
+HWY_INLINE Vector softmax_vector(Tile out, Tile scores, Access at, Index lead, Vector& top) {
+  const Vector last_row = hn::Iota(floats, static_cast<float>(lead + at.column));
+  const Index rows = std::min(scores.rows, lead + at.column + lanes);
   const auto visible = [&](Index row)
                            HWY_ATTR { return hn::Le(splat(static_cast<float>(row)), last_row); };
   top = at.load(scores, 0);
@@ -127,10 +126,10 @@ HWY_INLINE Vector softmax_vector(Tile out, Tile scores, Access at, bool causal, 
   return total;
 }
 
-inline void softmax_in_place(Tile scores, bool causal) {
+inline void softmax_in_place(Tile scores, Index lead) {
   for_each_vector({0, scores.columns}, [&](auto at) HWY_ATTR {
     Vector top = zeros();
-    softmax_vector(scores, scores, at, causal, top);
+    softmax_vector(scores, scores, at, lead, top);
   });
 }
 
@@ -150,7 +149,7 @@ inline float cross_entropy(Tile gradient, Tile logits, Tile targets, float weigh
   double loss = 0;
   for_each_vector({0, logits.columns}, [&](auto at) HWY_ATTR {
     Vector top = zeros();
-    const Vector total = softmax_vector(gradient, logits, at, false, top);
+    const Vector total = softmax_vector(gradient, logits, at, logits.rows, top);
     const Vector log_total = hn::Add(hn::Log(floats, total), poison(total));
     const Vector scored =
         sum_over_rows(logits.rows, [&](Index row) HWY_ATTR { return at.load(targets, row); });

@@ -141,28 +141,42 @@ inline void multiply_block(const Tile& out, const TileProduct& p) {
   for (; row < out.rows; ++row) multiply_rows<1>(out, p, row);
 }
 
-inline void transpose(const Tile& out, const Tile& in) {
+/// By value, so that the compiler knows that no store changes the tiles.
+inline void transpose(Tile out, Tile in) {
   Index done_rows = 0;
   Index done_columns = 0;
 #if HWY_TARGET != HWY_SCALAR
-
-  const hn::Full128<float> quad;
-  done_rows = in.rows / 4 * 4;
+  // Each half of a vector turns its own 4 × 4 square.
+  constexpr Index height = std::min<Index>(lanes, 8);
+  const hn::FixedTag<float, height> column_of;
+  const auto load = [&](Index row, Index column) HWY_ATTR {
+    const hn::Full128<float> quad;
+#if HWY_MAX_BYTES > 16
+    return hn::Combine(column_of, hn::LoadU(quad, in.at(row + 4, column)),
+                       hn::LoadU(quad, in.at(row, column)));
+#else
+    return hn::LoadU(quad, in.at(row, column));
+#endif
+  };
+  done_rows = in.rows / height * height;
   done_columns = in.columns / 4 * 4;
-  for (Index row = 0; row < done_rows; row += 4) {
+  for (Index row = 0; row < done_rows; row += height) {
     for (Index column = 0; column < done_columns; column += 4) {
-      const auto a = hn::LoadU(quad, in.at(row, column));
-      const auto b = hn::LoadU(quad, in.at(row + 1, column));
-      const auto c = hn::LoadU(quad, in.at(row + 2, column));
-      const auto d = hn::LoadU(quad, in.at(row + 3, column));
-      const auto low_ac = hn::InterleaveLower(quad, a, c);
-      const auto low_bd = hn::InterleaveLower(quad, b, d);
-      const auto high_ac = hn::InterleaveUpper(quad, a, c);
-      const auto high_bd = hn::InterleaveUpper(quad, b, d);
-      hn::StoreU(hn::InterleaveLower(quad, low_ac, low_bd), quad, out.at(column, row));
-      hn::StoreU(hn::InterleaveUpper(quad, low_ac, low_bd), quad, out.at(column + 1, row));
-      hn::StoreU(hn::InterleaveLower(quad, high_ac, high_bd), quad, out.at(column + 2, row));
-      hn::StoreU(hn::InterleaveUpper(quad, high_ac, high_bd), quad, out.at(column + 3, row));
+      const auto a = load(row, column);
+      const auto b = load(row + 1, column);
+      const auto c = load(row + 2, column);
+      const auto d = load(row + 3, column);
+      const auto low_ac = hn::InterleaveLower(column_of, a, c);
+      const auto low_bd = hn::InterleaveLower(column_of, b, d);
+      const auto high_ac = hn::InterleaveUpper(column_of, a, c);
+      const auto high_bd = hn::InterleaveUpper(column_of, b, d);
+      hn::StoreU(hn::InterleaveLower(column_of, low_ac, low_bd), column_of, out.at(column, row));
+      hn::StoreU(hn::InterleaveUpper(column_of, low_ac, low_bd), column_of,
+                 out.at(column + 1, row));
+      hn::StoreU(hn::InterleaveLower(column_of, high_ac, high_bd), column_of,
+                 out.at(column + 2, row));
+      hn::StoreU(hn::InterleaveUpper(column_of, high_ac, high_bd), column_of,
+                 out.at(column + 3, row));
     }
   }
 #endif
@@ -191,7 +205,7 @@ inline Tile right_block(const TileProduct& p, Range depths, Range columns, float
   }
   const Tile source = p.b.part(depths, columns);
   for (Index k = 0; k < packed.rows; ++k) {
-    for_each_vector({0, packed.columns}, [&](auto access) HWY_ATTR {
+    for_each_vector({0, packed.columns}, [=](auto access) HWY_ATTR {
       WholeVector{access.column}.store(packed, k, access.load(source, k));
     });
   }

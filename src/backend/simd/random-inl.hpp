@@ -7,6 +7,7 @@
 #define DEEPNORM_SIMD_RANDOM
 #endif
 
+#include "backend/backend.hpp"
 #include "backend/philox.hpp"
 #include "backend/simd/vector-inl.hpp"
 
@@ -159,7 +160,7 @@ HWY_NOINLINE HWY_FLATTEN inline void turn_radii(float* HWY_RESTRICT out, Index s
 }
 
 /// Draws the `rows` of `out`, which start at a multiple of philox::rows_per_counter.
-inline void draw_normal(Tile out, Range rows, std::uint64_t key, std::uint32_t trial,
+inline void draw_normal(Tile out, Range rows, const RandomStream& stream, std::uint32_t trial,
                         float deviation) {
   constexpr Index height = philox::rows_per_counter;
   constexpr Index width = draw_batch * lanes;
@@ -171,7 +172,8 @@ inline void draw_normal(Tile out, Range rows, std::uint64_t key, std::uint32_t t
       const Tile part = out.part({top, std::min(top + height, out.rows)},
                                  {left, std::min(left + width, out.columns)});
       const Index vectors = (part.columns + lanes - 1) / lanes;
-      draw_words(drawn, vectors, key, trial, top / height, left);
+      draw_words(drawn, vectors, stream.key, trial, (stream.first_row + top) / height,
+                 stream.first_column + left);
       draw_squared_radii(squares, drawn, vectors);
       const bool is_whole = part.rows == height && part.columns == vectors * lanes;
       turn_radii(is_whole ? part.data : edge, is_whole ? part.stride : width, squares, drawn,

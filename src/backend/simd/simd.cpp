@@ -30,6 +30,16 @@ class SimdBackend final : public HostBackend<float> {
  public:
   explicit SimdBackend(ThreadPool& pool) : pool_(pool) {}
 
+  void run_tasks(Index tasks, int most_threads, const Task& task) override {
+    const Index threads = std::min<Index>({tasks, most_threads, pool_.size()});
+    if (threads <= 1) return Backend::run_tasks(tasks, 1, task);
+    while (std::ssize(helpers_) < threads) helpers_.emplace_back(new SimdBackend(alone_));
+    pool_.run(static_cast<int>(threads), [&](int thread) {
+      for (Index i = tasks * thread / threads; i < tasks * (thread + 1) / threads; ++i)
+        task(i, thread, *helpers_[thread]);
+    });
+  }
+
   void prefetch(const Matrix& soon) override {
     if (!soon.absent())
       prefetches_.add(soon.data<float>(0), (soon.rows - 1) * soon.stride + soon.columns);
@@ -39,7 +49,7 @@ class SimdBackend final : public HostBackend<float> {
     for (Index t = 0; t < out.trials; ++t) {
       share(pool_, out.rows, philox::rows_per_counter, out.rows * out.columns,
             [=, tile = Tile(out, t)](Range rows) HWY_ATTR {
-              HWY_NAMESPACE::draw_normal(tile, rows, stream.key, trial_of(stream, t),
+              HWY_NAMESPACE::draw_normal(tile, rows, stream, trial_of(stream, t),
                                          narrow(deviation));
             });
     }
@@ -343,6 +353,9 @@ class SimdBackend final : public HostBackend<float> {
   ThreadPool& pool_;
   PrefetchQueue prefetches_;
   Turns turns_;
+  /// One for each thread of run_tasks(). They share no kernel themselves.
+  ThreadPool alone_;
+  std::vector<std::unique_ptr<Backend>> helpers_;
 };
 
 inline std::unique_ptr<Backend> make(ThreadPool& pool) {
