@@ -3,8 +3,13 @@ include(CMakePackageConfigHelpers)
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/deepnorm)
 
 # Libraries from outside the system's folders, such as conda-forge's, must still be found.
-set_target_properties(deepnorm-calc deepnorm-sim PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+set(bundled_rpath $ORIGIN/../lib/deepnorm)
+set_target_properties(deepnorm-calc deepnorm-sim PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON
+                                                            INSTALL_RPATH "${bundled_rpath}")
 install(TARGETS deepnorm-calc deepnorm-sim)
+# Only the tarball has this component. Debian has no static fmt, Highway or toml++ to link instead.
+install(CODE "set(simulator \"$<TARGET_FILE:deepnorm-sim>\")" COMPONENT bundled EXCLUDE_FROM_ALL)
+install(SCRIPT .cmake/bundle.cmake COMPONENT bundled EXCLUDE_FROM_ALL)
 install(TARGETS deepnorm_constants EXPORT constants)
 install(TARGETS deepnorm deepnorm_formats deepnorm_audit deepnorm_cuda deepnorm_backend
                 deepnorm_model deepnorm_experiment deepnorm_settings deepnorm_calculator
@@ -32,6 +37,7 @@ if(NOT CMAKE_CROSSCOMPILING)
 endif()
 
 set(CPACK_GENERATOR TGZ)
+set(CPACK_PROJECT_CONFIG_FILE ${CMAKE_CURRENT_LIST_DIR}/pack.cmake)
 find_program(DPKG_SHLIBDEPS dpkg-shlibdeps)
 if(DPKG_SHLIBDEPS)
   list(APPEND CPACK_GENERATOR DEB)

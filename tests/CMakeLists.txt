@@ -88,11 +88,12 @@ set_target_properties(test_release PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_C
 add_test(NAME release-headers COMMAND test_release)
 set_tests_properties(release-headers PROPERTIES LABELS quick)
 
-add_executable(deepnorm-bench bench/main.cpp bench/kernels.cpp bench/workloads.cpp)
+add_executable(deepnorm-bench bench/main.cpp bench/kernels.cpp bench/process.cpp bench/workloads.cpp)
 deepnorm_configure(deepnorm-bench)
 target_include_directories(deepnorm-bench PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(deepnorm-bench PRIVATE deepnorm::cli deepnorm::simulator fmt::fmt)
-target_compile_definitions(deepnorm-bench PRIVATE DEEPNORM_SIM="$<TARGET_FILE:deepnorm-sim>")
-set_target_properties(deepnorm-bench PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 add_dependencies(deepnorm-bench deepnorm-sim)
 set_target_properties(deepnorm-bench PROPERTIES EXCLUDE_FROM_ALL ${DEEPNORM_SANITIZE})
+set_target_properties(deepnorm-bench PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON
+                                                INSTALL_RPATH "${bundled_rpath}")
+install(TARGETS deepnorm-bench COMPONENT bundled EXCLUDE_FROM_ALL)

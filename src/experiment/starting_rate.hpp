@@ -16,10 +16,10 @@ struct StartingRule {
 
 constexpr StartingRule starting_rule(Optimizer optimizer) {
   switch (optimizer) {
-    case Optimizer::sgd: return {0.2, true};
+    case Optimizer::sgd: return {0.1, false};
     case Optimizer::adam: return {0.2, true};
-    case Optimizer::lamb: return {0.2, true};
-    case Optimizer::muon: return {0.2, true};
+    case Optimizer::lamb: return {0.1, true};
+    case Optimizer::muon: return {0.1, true};
   }
   return {};
 }

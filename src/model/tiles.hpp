@@ -29,7 +29,7 @@ struct WeightTile {
 class Tiles {
  public:
   /// A strip is the tiles behind this many rows of the product, and is one thread's task.
-  static constexpr Index strip = 128;
+  static constexpr Index strip = 96;
   /// A multiple of the depth at which the simd product adds to its result, so it has the same bits.
   static constexpr Index depth = 256;
 
@@ -37,7 +37,8 @@ class Tiles {
   static constexpr int most_threads = 32;
 
   /// With no threads, it takes no memory and is not to be used.
-  Tiles(Arena& arena, int threads) : buffers_(arena.take(threads, depth * padded_stride(strip))) {}
+  Tiles(Arena& arena, int threads)
+      : buffers_(arena.take(threads, padded_stride(depth) * padded_stride(strip))) {}
 
   explicit operator bool() const { return !buffers_.absent(); }
   static Index strips(Index rows) { return (rows + strip - 1) / strip; }

@@ -24,14 +24,16 @@ std::string kernel_table(double peak);
 
 struct WorkloadOptions {
   std::int64_t repeats = 3;
+  /// Only the workloads whose names hold this.
+  std::optional<std::string> only{};
   std::optional<std::string> baseline{};
   /// Commands to which a peer's own arguments are appended.
   std::optional<std::string> probe_peer{};
   std::optional<std::string> train_peer{};
 };
 
-/// Whole processes, on all cores.
-std::string workload_table(double peak, const WorkloadOptions& options);
+/// Whole processes, on all cores, and on the GPU if `has_gpu`.
+std::string workload_tables(double peak, int threads, bool has_gpu, const WorkloadOptions& options);
 /// Today's block against the default one, and Muon against Adam.
 std::string block_table(const WorkloadOptions& options);
 /// The large runs: 3.7 billion parameters, and 20,000 layers, in 2 GB.

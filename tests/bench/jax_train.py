@@ -1,33 +1,36 @@
 """The training run of docs/training.md as one jitted JAX step.
 
-usage: jax_train.py SCHEME LAYERS LR STEPS WARMUP [SEED [BASE_LAYERS]]
-An encoder-decoder of LAYERS + LAYERS learns to reverse 8 tokens under Adam. With BASE_LAYERS,
-each parameter group's learning rate is scaled so that its update is that of the shallower stack.
+An encoder-decoder of LAYERS + LAYERS learns to reverse 8 tokens under Adam, or with --text a
+decoder predicts the next byte. With BASE_LAYERS, each parameter group's learning rate is scaled so
+that its update is that of the shallower stack.
 """
 
+import argparse
 import math
-import sys
 import time
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-SCHEME, L, LR, STEPS, WARMUP = (
-    sys.argv[1],
-    int(sys.argv[2]),
-    float(sys.argv[3]),
-    int(sys.argv[4]),
-    int(sys.argv[5]),
-)
-SEED, BASE = (int(a) for a in (sys.argv[6:] + ["0", "0"])[:2])
-D, FFN, HEADS, B, T, V = 64, 128, 2, 8, 8, 16
+parser = argparse.ArgumentParser(description=__doc__)
+for name, kind in ("scheme", str), ("layers", int), ("lr", float), ("steps", int), ("warmup", int):
+    parser.add_argument(name, type=kind)
+for name in "seed", "base_layers":
+    parser.add_argument(name, type=int, nargs="?", default=0)
+parser.add_argument("--text", type=lambda path: np.fromfile(path, np.uint8).astype(np.int32))
+SCHEME, L, LR, STEPS, WARMUP, SEED, BASE, TEXT = vars(parser.parse_args()).values()
+REVERSES = TEXT is None
+D, FFN, HEADS, B = 64, 128, 2, 8
+T, V, SUBLAYERS = (8, 16, 3) if REVERSES else (32, 256, 2)
 
 
 def constants(n):
     if SCHEME != "deepnorm":
         return {"enc": (1.0, 1.0), "dec": (1.0, 1.0)}
     root = (n**5) ** (1 / 16)
-    return {"enc": (0.81 * root, 0.87 / root), "dec": ((3 * n) ** 0.25, (12 * n) ** -0.25)}
+    k = SUBLAYERS * n
+    return {"enc": (0.81 * root, 0.87 / root), "dec": (k**0.25, (4 * k) ** -0.25)}
 
 
 C = constants(L)
@@ -36,7 +39,7 @@ C = constants(L)
 def reach(n, stack, leaf):
     """How far the output moves when every tensor of one group takes a unit Adam step."""
     (alpha, beta), (alpha_d, beta_d) = constants(n)[stack], constants(n)["dec"]
-    count = n * beta_d**2 / alpha_d * 2 * n if stack == "enc" else 3 * n
+    count = n * beta_d**2 / alpha_d * 2 * n if stack == "enc" else SUBLAYERS * n
     if leaf in ("gain", "shift"):
         return count
     return count * {"bo": 1, "q": beta**2, "k": beta**2, "bq": beta**2}.get(leaf, beta) / alpha
@@ -77,6 +80,8 @@ def init(key):
         for n, r in (("src", V), ("tgt", V + 1), ("spos", T), ("tpos", T))
     }
     head = jax.random.normal(next(keys), (D, V)) / math.sqrt(D)
+    if not REVERSES:
+        return {"dec": [att(d), mlp(d)], "head": head, "tgt": tables["tgt"], "tpos": tables["tpos"]}
     return {"enc": [att(e), mlp(e)], "dec": [att(d), att(d), mlp(d)], "head": head} | tables
 
 
@@ -110,8 +115,9 @@ def residual(stack, w, z, branch):
 
 
 def hidden(p, source):
-    shifted = jnp.concatenate([jnp.full((B, 1), V), source[:, :0:-1]], 1)
-    x = ((p["src"][source] + p["spos"]) / math.sqrt(2)).reshape(B * T, D)
+    shifted = source[:, :-1]
+    if REVERSES:
+        shifted = jnp.concatenate([jnp.full((B, 1), V), source[:, :0:-1]], 1)
     y = ((p["tgt"][shifted] + p["tpos"]) / math.sqrt(2)).reshape(B * T, D)
     final = standardize if SCHEME == "preln" else lambda z: z
 
@@ -119,19 +125,30 @@ def hidden(p, source):
         z = residual("enc", w[0], z, lambda h: attention(w[0], h, h, False))
         return residual("enc", w[1], z, lambda h: ffn(w[1], h)), None
 
-    memory = final(jax.lax.scan(encoder, x, p["enc"])[0])
+    if REVERSES:
+        x = ((p["src"][source] + p["spos"]) / math.sqrt(2)).reshape(B * T, D)
+        memory = final(jax.lax.scan(encoder, x, p["enc"])[0])
 
     def decoder(z, w):
         z = residual("dec", w[0], z, lambda h: attention(w[0], h, h, True))
-        z = residual("dec", w[1], z, lambda h: attention(w[1], h, memory, False))
-        return residual("dec", w[2], z, lambda h: ffn(w[2], h)), None
+        if REVERSES:
+            z = residual("dec", w[1], z, lambda h: attention(w[1], h, memory, False))
+        return residual("dec", w[-1], z, lambda h: ffn(w[-1], h)), None
 
     return final(jax.lax.scan(decoder, y, p["dec"])[0])
 
 
 def loss(p, source):
     logp = jax.nn.log_softmax(hidden(p, source) @ p["head"])
-    return -jnp.take_along_axis(logp, source[:, ::-1].reshape(-1, 1), 1).mean()
+    answers = source[:, ::-1] if REVERSES else source[:, 1:]
+    return -jnp.take_along_axis(logp, answers.reshape(-1, 1), 1).mean()
+
+
+def batch(t):
+    draw = np.random.default_rng([SEED, t])
+    if REVERSES:
+        return draw.integers(V, size=(B, T))
+    return TEXT[draw.integers(len(TEXT) - T, size=(B, 1)) + np.arange(T + 1)]
 
 
 @jax.jit
@@ -147,26 +164,17 @@ def step(p, m, v, t, source):
     return jax.tree_util.tree_map_with_path(update, p, m, v), m, v, value
 
 
-key = jax.random.key(SEED)
-p = init(key)
+p = init(jax.random.key(SEED))
 m = v = jax.tree.map(jnp.zeros_like, p)
-probe = jax.random.randint(jax.random.fold_in(key, 0), (B, T), 0, V)
+probe = batch(0)
 output = jax.jit(hidden)
 first, losses, marks = output(p, probe), [], []
 for t in range(1, STEPS + 1):
-    p, m, v, value = step(
-        p, m, v, float(t), jax.random.randint(jax.random.fold_in(key, t), (B, T), 0, V)
-    )
+    p, m, v, value = step(p, m, v, float(t), batch(t))
     losses.append(float(value))
     if t == 1:
         marks.append(f"first update {jnp.sqrt(((output(p, probe) - first) ** 2).mean()):.3f}")
         start = time.perf_counter()  # compile time is left out
     if t % 50 == 0:
         marks.append(f"{t}: {sum(losses[-10:]) / 10:.3f}")
-print(
-    *sys.argv[1:],
-    "|",
-    *marks,
-    f"| {(time.perf_counter() - start) / (STEPS - 1):.3f} s/step",
-    flush=True,
-)
+print(*marks, f"| {(time.perf_counter() - start) / (STEPS - 1):.4f} s/step")

@@ -1,14 +1,13 @@
 #include <fmt/format.h>
-#include <sys/resource.h>
-#include <sys/wait.h>
-#include <unistd.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <sstream>
+#include <thread>
 
 #include "bench/bench.hpp"
+#include "bench/process.hpp"
 #include "deepnorm/error.hpp"
 #include "support/numbers.hpp"
 #include "support/table.hpp"
@@ -16,130 +15,149 @@
 namespace deepnorm::bench {
 namespace {
 
-struct Process {
-  double seconds = HUGE_VAL;
-  double peak_bytes = 0;
-  std::string output;
+struct Workload {
+  std::string name;
+  std::string flags;
+  /// Twice the multiply-adds that its products need.
+  double operations;
+  /// Times are for one of these.
+  int steps = 1;
+  /// The peer's command, if there is one.
+  std::optional<std::string> peer{};
+  /// Any bytes serve as text, so a sweep learns those of the program.
+  std::vector<std::string> text{};
+
+  [[nodiscard]] Process run(const std::string& more = "",
+                            const std::string& program = own_simulator()) const {
+    Process process = run_simulator(program, flags + ' ' + more, text);
+    process.seconds = process.succeeded ? process.seconds / steps : HUGE_VAL;
+    return process;
+  }
 };
 
-Process run_process(const std::string& command) {
-  Process process;
-  std::array<int, 2> ends{};
-  if (pipe(ends.data()) != 0) throw InputError("cannot make a pipe.");
-  int status = -1;
-  rusage usage{};
-  process.seconds = seconds_of([&] {
-    const pid_t child = fork();
-    if (child == 0) {
-      dup2(ends[1], STDOUT_FILENO);
-      execl("/bin/sh", "sh", "-c", command.c_str(), nullptr);
-      _exit(127);
-    }
-    close(ends[1]);
-    std::array<char, 4096> chunk{};
-    for (ssize_t count = 0; (count = read(ends[0], chunk.data(), chunk.size())) > 0;) {
-      process.output.append(chunk.data(), count);
-    }
-    close(ends[0]);
-    wait4(child, &status, 0, &usage);
-  });
-  if (status != 0) throw InputError("this command failed: " + command);
-  process.peak_bytes = static_cast<double>(usage.ru_maxrss) * 1024;
+Process succeeded(Process process) {
+  if (!process.succeeded) throw InputError("deepnorm-sim failed:\n" + process.output);
   return process;
 }
 
-double last_number_in(const std::string& output) {
-  std::optional<double> last;
-  std::istringstream words(output);
-  for (std::string word; words >> word;) {
-    if (const auto number = parse_real(word)) last = number;
-  }
-  if (!last) throw InputError("the peer printed no number.");
-  return *last;
+std::optional<std::string> with_arguments(const std::optional<std::string>& peer,
+                                          const std::string& arguments) {
+  return peer ? std::optional(*peer + ' ' + arguments) : std::nullopt;
 }
 
-/// An encoder-decoder with equal depths, on 64 tokens.
-struct Workload {
-  std::string name;
-  int layers;
-  /// The trials of a probe, or the steps of training.
-  int count;
-  double width = 64;
-  double ffn = 128;
-  int heads = 2;
-  bool trains = false;
+double encdec_parameters(double layers, double width, double ffn) {
+  return layers * (12 * width + 4 * ffn) * width;
+}
 
-  [[nodiscard]] double parameters() const { return layers * (12 * width + 4 * ffn) * width; }
+/// Under SGD it makes three passes, and takes the step through Gram matrices.
+Workload encdec_probe(const std::string& name, int layers, int trials, double width, double ffn,
+                      int heads, const std::optional<std::string>& peer = {}) {
+  const double attention = layers * 3 * width * 10 * 16;
+  const double gram = layers * double{tokens} * (22 * width + 4 * ffn);
+  return {
+      name,
+      fmt::format("measure --arch encdec --layers {} --trials {} --width {} --ffn {} --heads {}",
+                  layers, trials, width, ffn, heads),
+      2.0 * tokens * trials * (3 * encdec_parameters(layers, width, ffn) + attention + gram), 1,
+      with_arguments(peer, fmt::format("{} {} {} {} {}", layers, trials, width, ffn, heads))};
+}
 
-  /// The multiply-adds that we really do in products, times two. A probe under SGD makes three
-  /// passes, and takes the step through Gram matrices.
-  [[nodiscard]] double operations() const {
-    const double attention = layers * 3 * width * (trains ? 6 * 8 : 10 * 16);
-    const double gram = trains ? 0 : layers * double{tokens} * (22 * width + 4 * ffn);
-    return 2.0 * tokens * count * (3 * parameters() + attention + gram);
-  }
+/// With this many tokens the gradient is formed, so a weight is in five products.
+Workload long_probe(int length) {
+  return {fmt::format("{} tokens", length),
+          fmt::format("measure --arch decoder -M 4 --width 256 --ffn 1024 --heads 4 --trials 2 "
+                      "--batch 1 --seq {}",
+                      length),
+          2.0 * length * 2 * 4 * 256 * (5 * 12 * 256 + 10 * length / 2.0)};
+}
 
-  [[nodiscard]] Process run(const std::string& more = "",
-                            const std::string& sim = DEEPNORM_SIM) const {
-    return run_process(
-        fmt::format("exec '{}' {} {} --arch encdec --layers {} --width {} --ffn {} --heads {} {}",
-                    sim, trains ? "train --base-layers 18 --steps" : "measure --trials", count,
-                    layers, width, ffn, heads, more));
-  }
+std::vector<Workload> workloads(int threads, const WorkloadOptions& options) {
+  std::vector<std::string> sweep_peers(threads);
+  for (std::string& each : sweep_peers)
+    each = fmt::format("{} deepnorm 24 1e-3 40 0 --text '{}' &", options.train_peer.value_or(""),
+                       own_simulator());
+  return {
+      encdec_probe("small and deep", 100, 8, 64, 128, 2, options.probe_peer),
+      encdec_probe("wide", 18, 2, 512, 2048, 8, options.probe_peer),
+      {"a training step", "train --arch encdec --layers 500 --base-layers 18 --steps 100",
+       2.0 * tokens * (3 * encdec_parameters(500, 64, 128) + 500 * 3 * 64 * 6 * 8), 100,
+       with_arguments(options.train_peer, "deepnorm 500 5e-4 20 0")},
+      {"a sweep's step",
+       fmt::format("sweep --arch decoder -M 24 --lrs 1e-3 --steps 150 --trials {}", threads),
+       2.0 * 256 * (3 * (24 * 8 * 64 + 256) * 64 + 24 * 64 * 6 * 32),
+       150 * threads,
+       // The peer is faster too with one run on each core.
+       options.train_peer ? std::optional(fmt::format(
+                                "({} wait) | awk '{{ s += 1 / $(NF - 1) }} END {{ print 1 / s }}'",
+                                fmt::join(sweep_peers, " ")))
+                          : std::nullopt,
+       {"--text", own_simulator()}},
+      long_probe(512),
+      long_probe(2048),
+      {"width 8192",
+       "measure --arch decoder -M 1 --width 8192 --ffn 28672 --heads 64 --activation swiglu "
+       "--trials 2 --optimizer adam --train all",
+       2.0 * tokens * 2 * 5 * 8192 * (4 * 8192 + 3 * 28672)}};
+}
 
-  [[nodiscard]] std::optional<double> peer_seconds(const WorkloadOptions& options) const {
-    const std::optional<std::string>& peer = trains ? options.train_peer : options.probe_peer;
-    if (!peer) return std::nullopt;
-    return last_number_in(
-        run_process(trains
-                        ? fmt::format("{} deepnorm {} 5e-4 20 0", *peer, layers)
-                        : fmt::format("{} {} {} {} {} {}", *peer, layers, count, width, ffn, heads))
-            .output);
+/// One program's best times for a workload.
+struct Best {
+  double cold = HUGE_VAL;
+  Process warm{};
+
+  /// A virtual machine takes back the pages that have been free for some seconds, so a short run
+  /// goes once after a pause, and then three times warm.
+  Process take_turn(const Workload& load, const std::string& program) {
+    std::this_thread::sleep_for(std::chrono::seconds(3));
+    Process run = load.run("", program);
+    cold = std::min(cold, run.seconds);
+    for (int again = run.seconds * load.steps < 4 ? 3 : 0;; --again) {
+      if (run.seconds < warm.seconds) warm = run;
+      if (again == 0) return run;
+      run = load.run("", program);
+    }
   }
 };
 
-const Workload wide{"wide", 18, 2, 512, 2048, 8};
+std::string cell(double value) { return value < HUGE_VAL ? significant(value, 3) : "-"; }
 
 }  // namespace
 
-std::string workload_table(double peak, const WorkloadOptions& options) {
-  std::vector<Row> rows{{"workload", "first run", "best seconds", "GFLOP/s", "of peak", "memory",
-                         "x reference", "baseline's seconds", "x baseline", "peer's seconds",
-                         "x peer"}};
-  for (const Workload& load : {Workload{"small and deep", 100, 8}, wide,
-                               Workload{"a training step", 500, 100, 64, 128, 2, true}}) {
-    Process best;
-    std::optional<double> peer;
-    double first = HUGE_VAL;
-    double baseline = HUGE_VAL;
-    // The two take turns, so both meet the same disturbances. The probe's peer reports its best of
-    // four runs in a row, and so do we. The first of ours pays for memory that has gone cold.
+std::string workload_tables(double peak, int threads, bool has_gpu,
+                            const WorkloadOptions& options) {
+  std::vector<Row> own{
+      {"workload", "seconds", "cold", "GFLOP/s", "of peak", "memory", "on the GPU"}};
+  std::vector<Row> others{
+      {"workload", "baseline", "its memory", "x baseline", "cold", "peer", "x peer"}};
+  std::string errors;
+  for (const Workload& load : workloads(threads, options)) {
+    if (load.name.find(options.only.value_or("")) == std::string::npos) continue;
+    Best best;
+    Best baseline;
+    double peer = HUGE_VAL;
+    double gpu = HUGE_VAL;
+    // They take turns, so all meet the same disturbances.
     for (int repeat = 0; repeat < options.repeats; ++repeat) {
-      for (int in_a_row = 0; in_a_row < (load.trains ? 1 : 4); ++in_a_row) {
-        const Process run = load.run();
-        if (in_a_row == 0) first = std::min(first, run.seconds);
-        if (run.seconds < best.seconds) best = run;
-      }
-      for (int in_a_row = 0; options.baseline && in_a_row < (load.trains ? 1 : 4); ++in_a_row) {
-        baseline = std::min(baseline, load.run("", *options.baseline).seconds);
-      }
-      if (const auto seconds = load.peer_seconds(options))
-        peer = std::min(*seconds, peer.value_or(*seconds));
+      succeeded(best.take_turn(load, own_simulator()));
+      if (options.baseline) baseline.take_turn(load, *options.baseline);
+      if (load.peer) peer = std::min(peer, number_from(*load.peer));
+      if (!has_gpu) continue;
+      const Process run = load.run("--backend cuda");
+      gpu = std::min(gpu, run.seconds);
+      if (!run.succeeded && repeat == 0) errors += fmt::format("{}: {}", load.name, run.output);
     }
-    const double seconds = best.seconds / (load.trains ? load.count : 1);
-    const double gflops = load.operations() / best.seconds / 1e9;
-    const std::string reference =
-        load.trains ? "-"
-                    : fmt::format("{:.1f}", load.run("--backend reference").seconds / seconds);
-    rows.push_back({load.name, load.trains ? "-" : significant(first, 3), significant(seconds, 3),
-                    fmt::format("{:.0f}", gflops), fmt::format("{:.0f}%", 100 * gflops / peak),
-                    bytes_text(best.peak_bytes), reference,
-                    options.baseline ? significant(baseline * seconds / best.seconds, 3) : "-",
-                    options.baseline ? fmt::format("{:.2f}", baseline / best.seconds) : "-",
-                    peer ? significant(*peer, 3) : "-",
-                    peer ? fmt::format("{:.2f}", *peer / seconds) : "-"});
+    const double seconds = best.warm.seconds;
+    const double gflops = load.operations / seconds / 1e9;
+    own.push_back({load.name, cell(seconds), cell(best.cold), fmt::format("{:.0f}", gflops),
+                   fmt::format("{:.0f}%", 100 * gflops / peak), bytes_text(best.warm.peak_bytes),
+                   cell(gpu)});
+    others.push_back({load.name, cell(baseline.warm.seconds),
+                      baseline.warm.succeeded ? bytes_text(baseline.warm.peak_bytes) : "-",
+                      cell(baseline.warm.seconds / seconds), cell(baseline.cold / best.cold),
+                      cell(peer), cell(peer / seconds)});
   }
-  return table_text(rows, "lr");
+  const bool compares = options.baseline || options.probe_peer || options.train_peer;
+  return table_text(own, "lr") + errors + (compares ? '\n' + table_text(others, "lr") : "");
 }
 
 std::string block_table(const WorkloadOptions& options) {
@@ -148,18 +166,18 @@ std::string block_table(const WorkloadOptions& options) {
     /// In the matrices of a layer, over the squared width.
     double parameters = 1;
   };
-  std::vector<Row> rows{{"case", "seconds", "against", "seconds", "ratio per parameter", "target"}};
+  std::vector<Row> rows{{"case", "seconds", "against", "seconds", "ratio per parameter"}};
   const auto add = [&](const Row& names, const std::string& command, const Contender& own,
-                       const Contender& other, const char* target) {
+                       const Contender& other) {
     std::array<double, 2> best{HUGE_VAL, HUGE_VAL};
     for (int turn = 0; turn < 4 * options.repeats; ++turn) {
       const std::string& flags = (turn % 2 == 0 ? own : other).flags;
-      const Process run = run_process(fmt::format("exec '{}' {} {}", DEEPNORM_SIM, command, flags));
+      const Process run =
+          succeeded(run_simulator(own_simulator(), fmt::format("{} {}", command, flags)));
       best.at(turn % 2) = std::min(best.at(turn % 2), run.seconds);
     }
     rows.push_back({names[0], significant(best[0], 3), names[1], significant(best[1], 3),
-                    fmt::format("{:.2f}", best[0] / own.parameters / best[1] * other.parameters),
-                    target});
+                    fmt::format("{:.2f}", best[0] / own.parameters / best[1] * other.parameters)});
   };
   // LLaMA 3 8B's ratios: four heads to a key, and a gated branch 3.5 times the width.
   const auto llama = [](int width, int heads) {
@@ -171,30 +189,30 @@ std::string block_table(const WorkloadOptions& options) {
   };
   const std::string narrow = "--arch decoder -M 100 --width 64";
   const std::string broad = "measure --arch decoder -M 24 --width 512 --trials 2";
-  add({"LLaMA, width 64", "default block"}, "measure " + narrow, llama(64, 4), {"", 8}, "1.3");
-  add({"LLaMA, width 512", "default block"}, broad, llama(512, 8), {"--heads 8", 8}, "1.3");
-  add({"LLaMA, training", "default block"}, "train --steps 20 " + narrow, llama(64, 4), {"", 8},
-      "1.3");
+  add({"LLaMA, width 64", "default block"}, "measure " + narrow, llama(64, 4), {"", 8});
+  add({"LLaMA, width 512", "default block"}, broad, llama(512, 8), {"--heads 8", 8});
+  add({"LLaMA, training", "default block"}, "train --steps 20 " + narrow, llama(64, 4), {"", 8});
   add({"Muon, width 512", "Adam"}, broad + " --ffn 2048 --heads 8", {"--optimizer muon"},
-      {"--optimizer adam"}, "2");
+      {"--optimizer adam"});
   return table_text(rows, "lrlr");
 }
 
 std::string scale_table() {
   std::vector<Row> rows{
       {"with --max-memory 2G", "seconds", "memory", "ns per parameter and trial"}};
-  const auto add = [&](const Workload& load, const std::string& optimizer) {
-    const Process run = load.run("--max-memory 2G --optimizer " + optimizer);
-    rows.push_back({fmt::format("{0} + {0} layers, width {1}, {2} x {3}", load.layers, load.width,
-                                load.count, optimizer),
-                    significant(run.seconds, 3), bytes_text(run.peak_bytes),
-                    significant(1e9 * run.seconds / load.parameters() / load.count, 3)});
+  const auto add = [&](int layers, int trials, int width, int ffn, const std::string& optimizer) {
+    const Workload load = encdec_probe("", layers, trials, width, ffn, std::max(2, width / 64));
+    const Process run = succeeded(load.run("--max-memory 2G --optimizer " + optimizer));
+    rows.push_back(
+        {fmt::format("{0} + {0} layers, width {1}, {2} x {3}", layers, width, trials, optimizer),
+         significant(run.seconds, 3), bytes_text(run.peak_bytes),
+         significant(1e9 * run.seconds / encdec_parameters(layers, width, ffn) / trials, 3)});
   };
   for (const char* optimizer : {"sgd", "adam"}) {
-    add(wide, optimizer);
-    add({"", 500, 1, 512, 2048, 8}, optimizer);
+    add(18, 2, 512, 2048, optimizer);
+    add(500, 1, 512, 2048, optimizer);
   }
-  for (const int layers : {100, 1000, 10000}) add({"", layers, 8}, "sgd");
+  for (const int layers : {100, 1000, 10000}) add(layers, 8, 64, 128, "sgd");
   return table_text(rows, "lr");
 }
 

@@ -193,6 +193,14 @@ TEST_CASE("Ctrl-C prints what is complete, marked as partial", "[slow]") {
   CHECK(training.json()["results"].items().at(0)["diagnosis"].is_null());
 }
 
+TEST_CASE("a wide layer's matrices are never whole", "[slow]") {
+  // One of them would take 67 MB.
+  CHECK(shell("ulimit -s 512 -d 58000; deepnorm-sim measure --arch decoder -M 1 --width 4096 --ffn "
+              "4096 "
+              "--batch 1 --seq 8 --trials 1 --threads 2 --optimizer adam --train all")
+            .code == 0);
+}
+
 TEST_CASE("a run really stays within --max-memory", "[slow]") {
   // Its tape would take 130 MB. ulimit -d counts all private memory, threads' stacks too.
   const Outcome outcome = shell(

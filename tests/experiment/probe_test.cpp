@@ -33,6 +33,29 @@ TEST_CASE("too little memory for the tape changes no bit", "[slow]") {
   CHECK(trial_rates(settings, {.threads = 2, .max_memory = 32e6}) == trial_rates(settings, {}));
 }
 
+TEST_CASE("tiles give the rates of whole matrices, and the same bits whatever is held", "[slow]") {
+  for (const Optimizer optimizer : {Optimizer::sgd, Optimizer::adam}) {
+    for (const Trained trained : {Trained::matrices, Trained::all}) {
+      const ProbeSettings settings{.simulation = {.model = Model::encoder_decoder(4, 4),
+                                                  .shape = {.width = 102, .ffn = 301, .heads = 3},
+                                                  .batch = 3,
+                                                  .sequence_length = 70,
+                                                  .optimizer = optimizer,
+                                                  .trained = trained},
+                                   .trials = 1};
+      const auto trial_on = [&](const Execution& execution) {
+        return measure(settings, execution).series[0].points[0].trials[0].value();
+      };
+      const Trial tiled = trial_on({});
+      const Trial whole = trial_on({.precision = Precision::float64});
+      CHECK_CLOSE(tiled.rate, whole.rate, 2e-3);
+      if (trained == Trained::matrices) CHECK_CLOSE(tiled.bound_ratio, whole.bound_ratio, 2e-3);
+      // The tape would take 20 MB.
+      CHECK(trial_on({.threads = 1, .max_memory = 30e6}).rate == tiled.rate);
+    }
+  }
+}
+
 TEST_CASE("back ends draw the same weights, at an odd shape too") {
   const ProbeSettings settings{.simulation = {.model = Model::encoder_decoder(3, 2),
                                               .shape = {.width = 15, .ffn = 19, .heads = 5},

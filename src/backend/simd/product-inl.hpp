@@ -76,25 +76,32 @@ HWY_INLINE void multiply_in_registers(const Tile& out, const TileProduct& p, Ind
       for (int v = 0; v < Vectors; ++v) sums[r][v] = hn::MulAdd(left, right[v], sums[r][v]);
     }
   }
-  // Copies, since a vector store may alias anything that a reference reaches.
-  const Tile result = out;
-  const Tile addend = p.addend;
-  const float* bias = p.bias;
-  const Vector scale = splat(p.scale);
-  const Vector addend_scale = splat(p.addend_scale);
+  // Each step takes all sums, so that the tests are not repeated for each.
+  const auto for_each_sum = [&](const auto& visit) HWY_ATTR __attribute__((always_inline)) {
 #pragma GCC unroll 8
-  for (int r = 0; r < Rows; ++r) {
+    for (int r = 0; r < Rows; ++r) {
 #pragma GCC unroll 4
-    for (int v = 0; v < Vectors; ++v) {
-      Access access = first;
-      access.column += v * lanes;
-      Vector value = sums[r][v];
-      if (bias != nullptr) value = hn::Add(value, splat(bias[row + r]));
-      value = hn::Mul(value, scale);
-      if (addend) value = hn::MulAdd(access.load(addend, row + r), addend_scale, value);
-      access.store(result, row + r, value);
+      for (int v = 0; v < Vectors; ++v) {
+        Access access = first;
+        access.column += v * lanes;
+        visit(sums[r][v], access, row + r);
+      }
     }
+  };
+  if (const float* bias = p.bias)
+    for_each_sum([=](Vector& sum, Access, Index r)
+                     HWY_ATTR { sum = hn::Add(sum, splat(bias[r])); });
+  if (p.scale != 1) {
+    for_each_sum([scale = splat(p.scale)](Vector& sum, Access, Index)
+                     HWY_ATTR { sum = hn::Mul(sum, scale); });
   }
+  if (p.addend) {
+    for_each_sum([&p, scale = splat(p.addend_scale)](Vector& sum, Access at, Index r)
+                     HWY_ATTR { sum = hn::MulAdd(at.load(p.addend, r), scale, sum); });
+  }
+  // A copy, since a vector store may alias anything that a reference reaches.
+  for_each_sum([result = out](Vector& sum, Access at, Index r)
+                   HWY_ATTR { at.store(result, r, sum); });
 }
 
 template <int Rows>

@@ -116,10 +116,14 @@ class SimdBackend final : public HostBackend<float> {
                 const Matrix& addend) override {
     for (Index t = 0; t < out.trials; ++t) {
       share(pool_, x.rows, line_floats, x.rows * x.columns / lanes, [&](Range rows) HWY_ATTR {
-        for (Index row = rows.begin; row < rows.end; ++row) {
-          out.data<float>(t)[row] = narrow(scale) * lane_sum(row_products({x, t}, {y, t}, row)) +
-                                    (addend.absent() ? 0 : addend.data<float>(t)[row]);
-        }
+        const Tile first(x, t);
+        const Tile second(y, t);
+        const Tile more(addend, t);
+        float* sums = out.data<float>(t);
+        const float factor = narrow(scale);
+        for (Index row = rows.begin; row < rows.end; ++row)
+          sums[row] =
+              factor * lane_sum(row_products(first, second, row)) + (more ? more.data[row] : 0);
       });
     }
   }
@@ -281,9 +285,14 @@ class SimdBackend final : public HostBackend<float> {
   /// Partial sums of one row of x∘y, or of x if y is absent.
   static HWY_INLINE Vector row_products(Tile x, Tile y, Index row) {
     Vector sum = zeros();
-    for_each_vector({0, x.columns}, [&](auto at) HWY_ATTR {
-      sum = y ? hn::MulAdd(at.load(x, row), at.load(y, row), sum) : hn::Add(at.load(x, row), sum);
-    });
+    if (y) {
+      for_each_vector({0, x.columns}, [&](auto at) HWY_ATTR {
+        sum = hn::MulAdd(at.load(x, row), at.load(y, row), sum);
+      });
+    } else {
+      for_each_vector({0, x.columns},
+                      [&](auto at) HWY_ATTR { sum = hn::Add(at.load(x, row), sum); });
+    }
     return sum;
   }
 
