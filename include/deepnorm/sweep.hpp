@@ -49,6 +49,9 @@ struct SweepPoint {
   /// Of the rates at which no trial stalls or diverges: that of the least loss, and the highest.
   [[nodiscard]] std::optional<std::size_t> best() const;
   [[nodiscard]] std::optional<std::size_t> highest() const;
+  [[nodiscard]] bool is_at_edge(std::size_t rate) const {
+    return rate == 0 || rate + 1 == learning_rates.size();
+  }
 };
 
 struct SweepSeries {

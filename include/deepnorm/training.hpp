@@ -98,6 +98,8 @@ struct TextFacts {
   /// frequencies after each byte, which shows whether there is more to learn.
   double frequency_loss = 0;
   double pair_loss = 0;
+  /// The loss of those byte frequencies on the training part itself.
+  double entropy = 0;
 };
 
 struct TrainingResult {

@@ -27,7 +27,7 @@ struct Mistake {
 };
 
 bool agrees(double given, const std::optional<double>& value) {
-  return value && std::abs(given - *value) <= check_tolerance * *value;
+  return value && is_close(given, *value);
 }
 
 Pair pair_of(const Model& model, const Recipe& rule, Side side) {

@@ -1,11 +1,16 @@
 #pragma once
 
+#include <cmath>
 #include <string>
 #include <vector>
 
-#include "deepnorm/constants.hpp"
+#include "deepnorm/check.hpp"
 
 namespace deepnorm {
+
+inline bool is_close(double given, double wanted) {
+  return std::abs(given - wanted) <= check_tolerance * std::abs(wanted);
+}
 
 /// Where the recipe is known not to hold for this model.
 std::vector<std::string> warnings_about(const Model& model, const Recipe& recipe);

@@ -5,6 +5,7 @@
 
 #include "audit/base_init.hpp"
 #include "audit/fused.hpp"
+#include "support/lists.hpp"
 
 namespace deepnorm {
 namespace {
@@ -37,9 +38,7 @@ std::vector<double> fused_deviations(const PlacedMatrix& source, const MatrixSpe
 std::string Slice::name() const { return plan_name(matrix.role, cross); }
 
 void add_slice(WeightFinding& finding, const Slice& slice) {
-  if (std::count(finding.roles.begin(), finding.roles.end(), slice.name()) == 0) {
-    finding.roles.push_back(slice.name());
-  }
+  add_once(finding.roles, slice.name());
   finding.tensors.push_back(slice.tensor);
 }
 

@@ -88,6 +88,20 @@ double share_of(const std::optional<Shard>& shard) {
   return 1 / static_cast<double>(std::max<std::int64_t>(1, shard.value_or(Shard{}).count));
 }
 
+/// A narrow run's starting rate is not the real model's.
+void name_real_measure(Arguments& arguments, const Simulation& s) {
+  if (!s.narrowed_from || s.trained != Trained::all || !starting_rule(s.optimizer).is_supported)
+    return;
+  const std::string model =
+      arguments.words_without({"--narrow", "--depths", "--compare", "--trials", "--batch", "--seq",
+                               "--lr", "--lrs", "--text", "--steps", "--warmup", "--optimizer",
+                               "--train", "--json", "--csv", "--html", "--svg"});
+  arguments.say("note",
+                fmt::format("the real model's starting lr comes from:\n  deepnorm-sim measure{} "
+                            "--optimizer {} --train all --depths {} --trials 2",
+                            model, name_of(s.optimizer), s.model.depth()));
+}
+
 struct ProbeJob {
   bool is_verification;
   ProbeSettings settings{};
@@ -112,14 +126,7 @@ struct ProbeJob {
         "Fewer --trials, or lower --depths, are quicker.");
     const auto probe = is_verification ? verify : measure;
     const ProbeResult result = probe(settings, execution, progress, shard);
-    if (s.narrowed_from && s.trained == Trained::all && starting_rule(s.optimizer).is_supported &&
-        !shard) {
-      arguments.say("note", "the real model's starting lr comes from:\n  deepnorm-sim measure" +
-                                arguments.words_without({"--narrow", "--depths", "--compare",
-                                                         "--trials", "--batch", "--seq", "--lr",
-                                                         "--json", "--csv", "--html", "--svg"}) +
-                                fmt::format(" --depths {} --trials 2", s.model.depth()));
-    }
+    if (!shard) name_real_measure(arguments, s);
     return outputs.deliver(arguments, report(result));
   }
 };
@@ -180,7 +187,9 @@ struct SweepCommand {
     const Progress progress =
         begin_run(arguments, estimated_seconds(settings, execution) * share_of(shard), s,
                   "Fewer --trials or --lrs, or lower --depths, are quicker.");
-    return outputs.deliver(arguments, report(sweep(settings, execution, progress, shard)));
+    const SweepResult result = sweep(settings, execution, progress, shard);
+    if (!shard) name_real_measure(arguments, s);
+    return outputs.deliver(arguments, report(result));
   }
 };
 

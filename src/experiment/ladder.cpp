@@ -8,17 +8,13 @@
 #include "backend/philox.hpp"
 #include "deepnorm/error.hpp"
 #include "experiment/simulation.hpp"
+#include "support/lists.hpp"
 
 namespace deepnorm {
 namespace {
 
 /// The paper's shallowest model. Below it, a stack's first and last sublayers dominate the rate.
 constexpr std::int64_t lowest_rung = 6;
-
-void sort_unique(std::vector<std::int64_t>& depths) {
-  std::sort(depths.begin(), depths.end());
-  depths.erase(std::unique(depths.begin(), depths.end()), depths.end());
-}
 
 void require_sound(const ProbeSettings& settings, bool is_verification) {
   validate(settings.simulation);

@@ -35,6 +35,12 @@ std::string doubt_about_step(const std::vector<Point>& points, std::optional<dou
 /// The verdict on complete points. `learning_rate` is that of a real step.
 Judgement judge(const std::vector<Point>& points, std::optional<double> learning_rate,
                 Precision precision);
+/// A flat rate is not enough if there is a doubt, and more trials would not settle it.
+inline void cast_doubt(Judgement& judgement, const std::string& doubt) {
+  if (doubt.empty() || judgement.verdict == Verdict::grows) return;
+  judgement.verdict = Verdict::inconclusive;
+  judgement.note = doubt;
+}
 /// Gives each series its verdict, if this is a whole verification.
 void judge_all(ProbeResult& result);
 

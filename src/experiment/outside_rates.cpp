@@ -11,7 +11,6 @@
 #include "experiment/starting_rate.hpp"
 #include "experiment/statistics.hpp"
 #include "support/text.hpp"
-#include "theory/optimizers.hpp"
 
 namespace deepnorm {
 namespace {
@@ -105,16 +104,25 @@ std::string doubt_about(const JsonField& field, const Point& point,
       layers, ratio);
 }
 
+/// Only the exact names, since a variant such as RAdam takes quite another first step.
+std::optional<Optimizer> tested_optimizer(const std::string& names) {
+  const std::map<std::string, Optimizer> known{
+      {"sgd", Optimizer::sgd},        {"adam", Optimizer::adam},
+      {"adamw", Optimizer::adam},     {"fusedadam", Optimizer::adam},
+      {"lamb", Optimizer::lamb},      {"fusedlamb", Optimizer::lamb},
+      {"muon", Optimizer::muon},      {"adam+muon", Optimizer::muon},
+      {"adamw+muon", Optimizer::muon}};
+  const auto found = known.find(fold_name(names));
+  return found == known.end() ? std::nullopt : std::optional(found->second);
+}
+
 Judgement verdict_on(const OutsideRates& rates) {
   const std::vector<Point>& points = rates.series.points;
   Judgement judgement = judge(points, std::nullopt, Precision::float64);
   // The remedies are the same, but they are no flags here.
   for (std::size_t at = 0; (at = judgement.note.find("--")) != std::string::npos;)
     judgement.note.erase(at, 2);
-  if (!rates.doubt.empty() && judgement.verdict != Verdict::grows) {
-    judgement.verdict = Verdict::inconclusive;
-    judgement.note = rates.doubt;
-  }
+  cast_doubt(judgement, rates.doubt);
   if (judgement.verdict == Verdict::bounded && !points.back().token_similarity()) {
     judgement.note += fmt::format(
         "{}The deepest point has no token_similarity, so a collapse, which also flattens the rate, "
@@ -138,7 +146,7 @@ OutsideRates read_outside_rates(const JsonField& document, bool with_verdict) {
   }
   OutsideRates rates{.series = {{.scheme = {.name = text_at("name", "your model")}}, {}},
                      .about = text_at("about", "")};
-  rates.optimizer = optimizer_in(text_at("optimizer", ""));
+  rates.optimizer = tested_optimizer(text_at("optimizer", ""));
   std::map<std::int64_t, JsonField> by_depth;
   for (const JsonField& field : list.items()) {
     if (by_depth.emplace(field["layers"].whole(1, max_layers), field).second) continue;

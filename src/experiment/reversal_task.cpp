@@ -1,5 +1,3 @@
-#include <cmath>
-
 #include "backend/philox.hpp"
 #include "experiment/task.hpp"
 
@@ -9,9 +7,7 @@ namespace {
 class ReversalTask final : public Task {
  public:
   explicit ReversalTask(const Simulation& s)
-      : arch_(s.model.arch()), sequences_(s.batch), length_(s.sequence_length) {
-    training_chance = std::log(static_cast<double>(task_symbols));
-  }
+      : arch_(s.model.arch()), sequences_(s.batch), length_(s.sequence_length) {}
 
   [[nodiscard]] Batch batch(std::uint64_t key, std::int64_t step) const override {
     Batch batch;

@@ -11,6 +11,7 @@
 #include "experiment/starting_rate.hpp"
 #include "experiment/statistics.hpp"
 #include "experiment/training_run.hpp"
+#include "support/lists.hpp"
 
 namespace deepnorm {
 namespace {
@@ -73,8 +74,7 @@ SweepResult plan_sweep(SweepSettings settings) {
   settings.depths = ladder.settings.depths;
   std::vector<double>& rates = settings.learning_rates;
   std::for_each(rates.begin(), rates.end(), validate_learning_rate);
-  std::sort(rates.begin(), rates.end());
-  rates.erase(std::unique(rates.begin(), rates.end()), rates.end());
+  sort_unique(rates);
   if (rates.size() > max_learning_rates)
     throw InputError(fmt::format("--lrs has over {} rates. Give fewer.", max_learning_rates));
   const std::int64_t grid = rates.empty() ? 2 * rates_on_each_side + 1 : std::ssize(rates);

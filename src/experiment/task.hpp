@@ -27,6 +27,8 @@ struct Yardstick {
   double diverged_above = 0;
   /// False if byte pairs do no better than chance, so that a healthy model may not either.
   bool is_learnable = true;
+  /// False if the held-out bytes are unlike the rest, so that their loss says nothing.
+  bool is_fair = true;
 };
 
 Yardstick yardstick_of(const std::optional<TextFacts>& text);
@@ -41,8 +43,6 @@ class Task {
   /// The same for every seed. Empty where every batch is fresh.
   std::vector<Batch> held_out{};
   std::optional<TextFacts> text{};
-  /// The loss of chance on the training batches.
-  double training_chance = 0;
 };
 
 inline constexpr int byte_values = 256;

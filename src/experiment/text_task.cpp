@@ -64,7 +64,6 @@ class TextTask final : public Task {
     if (arch_ == Arch::encoder && length_ < 2)
       throw InputError("an encoder fills in a byte from its neighbours. Give --seq 2 or more.");
     const Frequencies frequencies(sample_.training);
-    training_chance = frequencies.entropy();
     TextFacts facts{sample_.file_bytes,
                     std::ssize(sample_.training) * std::ssize(sample_.training.front()),
                     fingerprint()};
@@ -78,6 +77,7 @@ class TextTask final : public Task {
     }
     facts.frequency_loss /= scored;
     facts.pair_loss /= scored;
+    facts.entropy = frequencies.entropy();
     text = facts;
   }
 

@@ -116,15 +116,18 @@ class GroupTraining {
     const auto is_late = [&](std::int64_t at) {
       return 2 * at >= settings_.steps && full_steps(settings_, at) >= least_steps_to_stall;
     };
-    return group_.is_sweep && yardstick_.is_learnable && is_late(step) && !is_late(step - 1);
+    // On masked bytes, healthy runs stay flat at chance for as long.
+    const bool is_masked = settings_.text && settings_.simulation.model.arch() == Arch::encoder;
+    return group_.is_sweep && yardstick_.is_learnable && !is_masked && is_late(step) &&
+           !is_late(step - 1);
   }
 
   /// It does no better than chance, and has stopped falling.
   [[nodiscard]] bool is_hopeless(const TrainingRun& run) const {
     constexpr std::ptrdiff_t window = 50;
     const double recent = recent_mean(run.losses, window);
-    return recent > 0.98 * group_.task.training_chance &&
-           recent > 0.99 * recent_mean(run.losses, window, window);
+    const double chance = group_.task.text ? group_.task.text->entropy : yardstick_.chance;
+    return recent > 0.98 * chance && recent > 0.99 * recent_mean(run.losses, window, window);
   }
 
   std::vector<double> held_out_losses() {
@@ -183,6 +186,8 @@ Yardstick yardstick_of(const std::optional<TextFacts>& text) {
   const double uniform = std::log(static_cast<double>(text ? byte_values : task_symbols));
   if (!text) return {uniform, 0.1 * uniform, 0.9 * uniform, 2 * uniform};
   const double chance = text->frequency_loss;
+  if (chance > 1.15 * text->entropy + 0.01 || chance < text->entropy / 1.15 - 0.01)
+    return {chance, 0, chance, HUGE_VAL, false, false};
   return {chance, 0.9 * chance, 0.98 * chance, 2 * uniform,
           text->pair_loss < 0.95 * chance && chance > 0.1};
 }
@@ -193,7 +198,7 @@ bool can_show_stall(const TrainingSettings& settings, const Yardstick& yardstick
 
 Diagnosis diagnose(double final_loss, const TrainingSettings& settings,
                    const Yardstick& yardstick) {
-  if (!(final_loss <= yardstick.diverged_above)) return Diagnosis::diverged;
+  if (!(final_loss < yardstick.diverged_above)) return Diagnosis::diverged;
   if (final_loss < yardstick.learned_below) return Diagnosis::learned;
   const bool has_stalled =
       final_loss > yardstick.stalled_above && can_show_stall(settings, yardstick);

@@ -82,7 +82,7 @@ std::string muting_of(const Series& series) {
 }
 
 std::string remark_on_base(const Series& series) {
-  if (!series.recipe.base || !has_relative_depth(series.recipe.scheme)) return {};
+  if (!divides_by_base(series.recipe)) return {};
   const std::int64_t base = series.recipe.base->depth();
   const auto is_below = [&](const Point& point) {
     return point.in_fit && point.model.depth() < base;
@@ -184,11 +184,7 @@ void judge_all(ProbeResult& result) {
           "Token similarity was not measured, and the theory does not rule out a collapse. Run it "
           "again, with two tokens or more.";
     }
-    // A flat rate is not enough, and more trials would not settle it.
-    if (!doubt.empty() && judgement.verdict != Verdict::grows) {
-      judgement.verdict = Verdict::inconclusive;
-      judgement.note = doubt;
-    }
+    cast_doubt(judgement, doubt);
     if (const std::string remark = remark_on_base(series);
         !remark.empty() && doubt.empty() && judgement.verdict != Verdict::bounded) {
       judgement.note = remark + (judgement.note.empty() ? "" : " " + judgement.note);

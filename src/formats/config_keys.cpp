@@ -21,12 +21,6 @@ std::optional<JsonField> at_path(const JsonField& document, std::string_view pat
 
 }  // namespace
 
-std::vector<std::string> texts_of(const JsonField& list) {
-  std::vector<std::string> texts;
-  for (const JsonField& item : list.items()) texts.push_back(item.text());
-  return texts;
-}
-
 std::string ConfigKey::text() const {
   if (value.is_array() && value.items().size() == 1)
     return ConfigKey{path, value.items()[0]}.text();

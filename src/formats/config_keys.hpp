@@ -56,6 +56,4 @@ class ConfigKeys {
   std::vector<std::string> outer_keys_;
 };
 
-std::vector<std::string> texts_of(const JsonField& list);
-
 }  // namespace deepnorm

@@ -6,6 +6,7 @@
 #include <cctype>
 
 #include "deepnorm/error.hpp"
+#include "support/lists.hpp"
 #include "support/numbers.hpp"
 #include "support/text.hpp"
 
@@ -100,8 +101,7 @@ void ConfigRules::note_contradiction(std::string_view setting, std::optional<Sid
     const std::string sentence =
         fmt::format("{} and {} contradict each other on {}. The first is followed.",
                     witness(reading.evidence), witness(*evidence), subject->text());
-    if (std::count(contradictions_.begin(), contradictions_.end(), sentence) == 0)
-      contradictions_.push_back(sentence);
+    add_once(contradictions_, sentence);
     return;
   }
 }

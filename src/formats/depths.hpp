@@ -10,6 +10,11 @@ inline const char* depth_flag(Side side) { return side == Side::encoder ? "-N" :
 std::string title_of(const Model& model);
 /// "100 + 100", or "24" for a single stack.
 std::string depth_text(const Model& model);
+/// "24 layers", or "1 layer".
+inline std::string layers_text(const Model& model) {
+  const std::string depth = depth_text(model);
+  return depth + (depth == "1" ? " layer" : " layers");
+}
 
 /// A stack's layers, or null if the model lacks it.
 Json layers_json(const Model& model, Side side);

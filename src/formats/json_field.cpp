@@ -18,6 +18,12 @@ void require_nesting(std::size_t level, const std::string& source) {
   throw InputError(fmt::format("{} is nested more than {} levels deep.", source, max_nesting));
 }
 
+std::vector<std::string> texts_of(const JsonField& list) {
+  std::vector<std::string> texts;
+  for (const JsonField& item : list.items()) texts.push_back(item.text());
+  return texts;
+}
+
 JsonField::JsonField(JsonDocument document)
     : document_(std::make_shared<JsonDocument>(std::move(document))),
       json_(document_->root.get()) {}

@@ -86,6 +86,8 @@ class JsonField {
   std::string path_;
 };
 
+std::vector<std::string> texts_of(const JsonField& list);
+
 /// Parses UTF-8 JSON as people write it: comments, trailing commas, and `Infinity` and `NaN`, which
 /// become strings. Throws an InputError that begins with `source` and gives the line.
 JsonField parse_json(std::string_view text, const std::string& source);

@@ -7,6 +7,7 @@
 
 #include "formats/config_file.hpp"
 #include "formats/depths.hpp"
+#include "support/lists.hpp"
 #include "support/numbers.hpp"
 #include "support/text.hpp"
 
@@ -47,15 +48,11 @@ std::vector<std::string> ModelConfig::assumptions() const {
 
 std::string ModelConfig::source() const { return in_quotes(path_); }
 
-void ModelConfig::assume(const std::string& sentence) {
-  if (std::count(assumptions_.begin(), assumptions_.end(), sentence) == 0) {
-    assumptions_.push_back(sentence);
-  }
-}
+void ModelConfig::assume(const std::string& sentence) { add_once(assumptions_, sentence); }
 
 void ModelConfig::assume_default(std::string_view name, std::string_view value) {
   const std::string words = fmt::format("--{} (taken as {})", name, value);
-  if (std::count(defaults_.begin(), defaults_.end(), words) == 0) defaults_.push_back(words);
+  add_once(defaults_, words);
 }
 
 void ModelConfig::refuse_no_depth(const std::string& remedy) const {
@@ -89,7 +86,7 @@ std::vector<std::string> ModelConfig::layer_kinds(Side side) {
   const std::optional<JsonField> field = rules_.find("layer_kinds", side);
   if (!field) return kinds;
   if (field->is_array()) {
-    for (const JsonField& item : field->items()) kinds.push_back(item.text());
+    kinds = texts_of(*field);
   } else {
     for (const char letter : field->text()) kinds.emplace_back(1, letter);
   }

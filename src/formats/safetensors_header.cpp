@@ -93,9 +93,7 @@ class HeaderReader final : public nlohmann::json_sax<nlohmann::json> {
   }
 
   bool open(const nlohmann::json& empty) {
-    if (keys_.size() == max_nesting) {
-      throw InputError(fmt::format("{} is nested more than {} levels deep.", source_, max_nesting));
-    }
+    require_nesting(keys_.size() + 1, source_);
     take(empty);
     keys_.emplace_back();
     return true;

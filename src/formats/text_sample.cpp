@@ -28,8 +28,10 @@ TextSample sample_text(const std::string& path, std::int64_t least_bytes) {
                     in_quotes(path), counted(size, "byte"), least_bytes));
   }
   constexpr std::int64_t one_in = 10;
-  const std::int64_t pieces =
-      std::min(max_text_pieces, one_in * ((size - 1) / (one_in * max_text_piece_bytes) + 1));
+  // Several held-out pieces, so that they do not all come from the file's end.
+  const std::int64_t rounds = std::max((size - 1) / (one_in * max_text_piece_bytes) + 1,
+                                       std::min<std::int64_t>(5, size / least_bytes));
+  const std::int64_t pieces = std::min(max_text_pieces, one_in * rounds);
   TextSample sample{.file_bytes = size};
   std::ifstream file(path, std::ios::binary);
   for (std::int64_t i = 0; i < pieces; ++i) {

@@ -15,7 +15,7 @@ FirstStep::FirstStep(Arena& arena, const Network& network, Optimizer optimizer, 
           1, tiles_ ? network.largest_module([](const Module& m) { return Tiles::strips(m.rows); })
                     : 0)),
       buffer_(arena.take(1, network.largest_module([this](const Module& m) {
-        return tiles_ ? m.bias_size() : m.size();
+        return tiles_ ? 2 * m.bias_size() : m.size();
       }))),
       scratch_(arena.take(1, network.largest_module(
                                  [this](const Module& m) { return rule_.scratch(m, tokens_); }))),
@@ -38,8 +38,10 @@ double FirstStep::factor(const Frame& frame, int module, Part part) const {
 
 FirstStep::Change FirstStep::change(const Frame& frame, int module, Part part) {
   const Module& own = frame.module(module);
+  // A norm's two changes are in use at once.
   const Matrix direction =
-      tiles_ ? buffer_.view(0, 1, own.bias_size()) : part_of(own.in(buffer_), part);
+      tiles_ ? buffer_.view(part == Part::bias ? own.bias_size() : 0, 1, own.bias_size())
+             : part_of(own.in(buffer_), part);
   const Matrix x = frame.value(own.input);
   const Matrix dy = frame.cotangent(own.output);
   const TensorStep step{

@@ -53,7 +53,9 @@ void OptimizerRule::descend(Backend& backend, const TensorStep& step) const {
   if (fused != nullptr && step.rate.absent()) return fused(backend, step);
   if (direct != nullptr) direct(backend, step);
   if (!step.rate.absent()) {
-    const Index size = step.tensor.rows * step.tensor.columns;
+    // One row that takes in the padding between the rows, which no product reads.
+    assert(step.gradient.stride == step.tensor.stride);
+    const Index size = (step.tensor.rows - 1) * step.tensor.stride + step.tensor.columns;
     const Matrix row = step.tensor.view(0, 1, size);
     return backend.scale_rows(row, step.gradient.view(0, 1, size), step.rate, {}, row);
   }

@@ -57,8 +57,8 @@ Budget::Budget(Execution execution, const Need& need) : engine_(choose_engine(ex
   }
   const double bytes = engine_.overhead + need.result_bytes + job * engine_.element_bytes();
   throw InputError(
-      fmt::format("this run of {} layers needs about {} of memory, and {} {}.\n{}{}.",
-                  depth_text(need.simulation.model), bytes_text(bytes),
+      fmt::format("this run of {} needs about {} of memory, and {} {}.\n{}{}.",
+                  layers_text(need.simulation.model), bytes_text(bytes),
                   engine_.memory_is_chosen ? "--max-memory is" : "this process can spare",
                   bytes_text(engine_.memory), remedy(need),
                   bytes <= engine_.free ? ", or allow more with --max-memory" : ""));
@@ -90,8 +90,8 @@ std::string Budget::remedy(const Need& need) const {
   }
   if (deepest < model.longest_cycle())
     return "Not even the least depth fits. Lower " + (flags.empty() ? "--width" : flags);
-  return fmt::format("The greatest depth that fits is {} layers. Go no deeper{}",
-                     depth_text(model.at_depth(deepest)),
+  return fmt::format("The greatest depth that fits is {}. Go no deeper{}",
+                     layers_text(model.at_depth(deepest)),
                      flags.empty() ? "" : ", or lower " + flags);
 }
 

@@ -47,7 +47,7 @@ class SweepSchedule {
     const SweepPoint& deepest = result_.series.front().points.back();
     const std::size_t runs =
         result_.series.size() * result_.settings.depths.size() * deepest.runs.size();
-    return training_need(at(deepest.model), static_cast<double>(training_.steps + runs));
+    return training_need(at(deepest.model), *task_, static_cast<double>(training_.steps + runs));
   }
 
   /// Shallow points come first, so a sweep that is stopped has some that are complete.

@@ -34,12 +34,12 @@ TrainingResult train(const TrainingSettings& settings, const Execution& executio
   const Simulation& simulation = settings.simulation;
   const std::unique_ptr<Task> task = task_of(settings);
   const Budget budget(
-      execution,
-      training_need(settings, static_cast<double>(settings.steps * simulation.recipes.size())));
+      execution, training_need(settings, *task,
+                               static_cast<double>(settings.steps * simulation.recipes.size())));
   const Engine& engine = budget.engine();
   TrainerLayout layout = fastest_layout(settings, engine);
   if (training_job_size(settings, engine, layout) > budget.share(1))
-    layout = {Tape::slots, 1, 1, engine.batches_trials};
+    layout = leanest_layout(engine);
   WorkerPlan workers{
       budget.workers(simulation.recipes.size(), training_job_size(settings, engine, layout))};
   for (const Recipe& recipe : simulation.recipes) {

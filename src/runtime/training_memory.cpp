@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "experiment/training_run.hpp"
-#include "formats/text_sample.hpp"
 
 namespace deepnorm {
 
@@ -31,15 +30,17 @@ double training_job_size(const TrainingSettings& settings, const Engine& engine,
   return most;
 }
 
-Need training_need(const TrainingSettings& settings, double losses) {
+Need training_need(const TrainingSettings& settings, const Task& task, double losses) {
   constexpr double bytes_for_each_loss = 100;
   const auto leanest = [settings](const Simulation& simulation, const Engine& engine) {
     TrainingSettings own = settings;
     own.simulation = simulation;
-    return training_job_size(own, engine, {Tape::slots, 1, 1, engine.batches_trials});
+    return training_job_size(own, engine, leanest_layout(engine));
   };
-  const double sample = settings.text ? max_text_pieces * max_text_piece_bytes : 0;
-  return {settings.simulation, leanest, bytes_for_each_loss * losses + sample, "--steps"};
+  const double sample = task.text ? static_cast<double>(task.text->training_bytes) / 0.9 : 0;
+  const double results = bytes_for_each_loss * losses;
+  return {settings.simulation, leanest, results + sample,
+          sample > results ? "the size of --text, whose sample counts among them" : "--steps"};
 }
 
 }  // namespace deepnorm

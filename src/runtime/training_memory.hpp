@@ -12,6 +12,10 @@ double training_arena(const TrainingSettings& settings, const Network& network,
 double training_job_size(const TrainingSettings& settings, const Engine& engine,
                          const TrainerLayout& layout);
 /// For runs of the settings' model, whose results keep this many losses.
-Need training_need(const TrainingSettings& settings, double losses);
+Need training_need(const TrainingSettings& settings, const Task& task, double losses);
+
+inline TrainerLayout leanest_layout(const Engine& engine) {
+  return {.tape = Tape::slots, .has_rate_for_each = engine.batches_trials};
+}
 
 }  // namespace deepnorm

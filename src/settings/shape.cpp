@@ -179,11 +179,7 @@ Table shape_settings(Simulation& s, Size size) {
                          {"head_size", s.shape.size_of_head()},
                          {"caveats", s.caveats}});
           },
-      .load =
-          [&s](const JsonField& json) {
-            for (const JsonField& caveat : json["caveats"].items())
-              s.caveats.push_back(caveat.text());
-          },
+      .load = [&s](const JsonField& json) { s.caveats = texts_of(json["caveats"]); },
       .schema = {{"caveats", {{"type", "array"}, {"items", {{"type", "string"}}}}}},
       .is_in_every_file = false};
   const Table table = shape_fields(s.shape) + Table{{from_config}};

@@ -94,7 +94,7 @@ Constants evaluate_scheme(const Model& model, const Recipe& recipe) {
     if (!model.stacks[side]) continue;
     const bool under_decoder = side == Side::encoder && model.arch() == Arch::encdec;
     Depth depth{.sublayers = static_cast<double>(model.stack(side).sublayers())};
-    if (recipe.base && has_relative_depth(recipe.scheme))
+    if (divides_by_base(recipe))
       depth.base_sublayers = static_cast<double>(recipe.base->stack(side).sublayers());
     if (under_decoder) {
       depth.coupling = coupling_through(model.stack(Side::decoder), constants.decoder());
@@ -274,8 +274,7 @@ Constants derive(const Model& model, const Recipe& recipe) {
     constants.stacks[Side::encoder]->coupling =
         coupling_through(model.stack(Side::decoder), constants.decoder());
   }
-  if (recipe.base && !has_relative_depth(recipe.scheme))
-    hold_reach_at_base(model, recipe, constants);
+  if (holds_reach(recipe)) hold_reach_at_base(model, recipe, constants);
   for (const Side side : model.sides()) {
     add_lower_runs(recipe, side, model.stack(side), *constants.stacks[side]);
     require_finite(constants[side], recipe, side);

@@ -30,6 +30,9 @@ inline bool bound_covers(const Scheme& scheme) {
 inline bool has_relative_depth(const Scheme& scheme) {
   return !scheme.sites().sum && scheme.learning_rate != Scheme{}.learning_rate;
 }
+/// A base depth either stands in the scheme's rules as K/K₀, or scales the learning rates.
+inline bool divides_by_base(const Recipe& r) { return r.base && has_relative_depth(r.scheme); }
+inline bool holds_reach(const Recipe& r) { return r.base && !has_relative_depth(r.scheme); }
 inline bool takes_base_depth(const Scheme& scheme) {
   return bound_covers(scheme) || has_relative_depth(scheme);
 }

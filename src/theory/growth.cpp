@@ -80,9 +80,8 @@ std::string doubt_about_reach(const Model& model, const Recipe& recipe, Optimize
 
 std::vector<std::string> doubts_about_multipliers(const Model& model, const Recipe& recipe) {
   for (const Optimizer optimizer : every<Optimizer>()) {
-    const std::string doubt = recipe.base && !has_relative_depth(recipe.scheme)
-                                  ? doubt_about_reach(model, recipe, optimizer)
-                                  : "";
+    const std::string doubt =
+        holds_reach(recipe) ? doubt_about_reach(model, recipe, optimizer) : "";
     if (doubt.empty()) continue;
     return {"the multipliers may not hold for " + recipe.scheme.name + ": " + doubt +
             ". They can flatten the update of a stack that still cannot learn. Try deepnorm-sim "
@@ -102,9 +101,8 @@ Growth predict_growth(const Model& model, const Recipe& recipe, Optimizer optimi
            powers.alpha * (scheme.alpha.power - scheme.branch.power);
   };
   const auto slope_of = [&](Group group, const Reach& powers) {
-    const double rate = recipe.base && !has_relative_depth(scheme)
-                            ? -power_of(reach(group, optimizer))
-                            : scheme.learning_rate[optimizer][group].power;
+    const double rate = holds_reach(recipe) ? -power_of(reach(group, optimizer))
+                                            : scheme.learning_rate[optimizer][group].power;
     return power_of(powers) + rate + 0.0;  // Adding 0 turns −0 into 0.
   };
   const auto slope = [&](Group group) { return slope_of(group, reach(group, optimizer)); };

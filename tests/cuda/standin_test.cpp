@@ -59,6 +59,19 @@ TEST_CASE("launches do not grow with the trials, nor copies with the depth") {
   CHECK(counts(3, 1).copies == base.copies);
 }
 
+TEST_CASE("a large dot product is spread over blocks") {
+  const auto backend = make_cuda_backend();
+  const Memory memory = backend->allocate(100'001);
+  const Matrix x{memory.get(), 1, 100, 1000, 1000};
+  const Matrix total = x.view(-1, 1, 1);
+  backend->fill(x, 2);
+  backend->fill(total, 1);
+  standin::device = {};
+  backend->add_dot(total, 0.5, x, x);
+  CHECK(standin::device.launches == 2);
+  CHECK(values_of(*backend, total) == std::vector<double>{200'001});
+}
+
 TEST_CASE("device memory is budgeted") {
   const ProbeSettings settings = tiny_probe(1, 3);
   standin::device = {};
@@ -74,7 +87,7 @@ TEST_CASE("device memory is budgeted") {
 
 TEST_CASE("training on CUDA follows the CPU") {
   TrainingSettings settings(Model::decoder_only(1));
-  settings.simulation.shape = {.width = 8, .ffn = 8};
+  settings.simulation.shape = {.width = 16, .ffn = 128};  // Rows of 128 are padded.
   settings.simulation.batch = settings.simulation.sequence_length = 2;
   settings.steps = 3;
   settings.learning_rate = 1e-2;

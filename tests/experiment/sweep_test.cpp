@@ -51,6 +51,14 @@ TEST_CASE("a hopeless run ends halfway, and train finds it stalled too", "[slow]
   CHECK(train(settings.training).runs[0].diagnosis == Diagnosis::stalled);
 }
 
+TEST_CASE("an encoder on text is never ended early, since it starts flat", "[slow]") {
+  SweepSettings settings = small_sweep(210);
+  settings.training.text = test::source_path("data/model_families.json");
+  settings.learning_rates = {0.5};
+  settings.trials = 1;
+  CHECK(sweep(settings).series[0].points[0].runs_at(0)[0].steps == 210);
+}
+
 TEST_CASE("the grid is centred on the starting rate, which a collapsed stack lacks") {
   SweepSettings settings = small_sweep(1);
   settings.learning_rates = {};

@@ -3,7 +3,7 @@
 #include <random>
 
 #include "deepnorm/training.hpp"
-#include "experiment/task.hpp"
+#include "experiment/training_run.hpp"
 #include "support/catch.hpp"
 #include "support/process.hpp"
 
@@ -68,6 +68,18 @@ TEST_CASE("held-out text is never trained on") {
   CHECK(task->held_out.back().answers == std::vector<int>(64, 'b'));
   for (int step = 0; step < 200; ++step)
     REQUIRE(task->batch(1, step).answers == std::vector<int>(64, 'a'));
+}
+
+TEST_CASE("a file whose end is unlike the rest never makes an untrained model look learned") {
+  const test::Scratch scratch;
+  for (const std::size_t length : {27'000, 480'000}) {
+    TrainingSettings settings = on_text(
+        Model::decoder_only(1), scratch.write("f", random_walk(length) + std::string(20'000, 'z')));
+    settings.steps = 1;
+    CHECK(train(settings).runs[0].diagnosis == Diagnosis::learning);
+  }
+  CHECK(diagnose(5.6, TrainingSettings(Model{}), yardstick_of(TextFacts{1, 1, "", 7.6, 6, 3})) ==
+        Diagnosis::learning);
 }
 
 TEST_CASE("a short file is refused, and a huge one is sampled") {

@@ -1,8 +1,9 @@
 """Runs the commands in the docs and in --help.
 
 An `sh` block runs as it stands, and a line that should fail ends in `# exit N`. A `console` block
-also shows output, whose words must still be printed. A `bash` block holds what takes minutes or
-needs other software: each deepnorm command in it must start, and other tests run its scripts.
+also shows output, which must still be printed: exactly by the calculator, and by the simulator to
+within a unit of each figure's last digit, since instruction sets round differently. A `bash` block
+holds what takes minutes or needs other software: each deepnorm command in it must start, and other tests run its scripts.
 """
 
 import os
@@ -26,8 +27,20 @@ def as_script(text):
 
 
 def words(text):
-    """Digits and the instruction set differ between machines."""
-    return re.findall(r"[a-z][a-z-]+", re.sub(r"simd \(.*\)", "", text))
+    """The instruction set differs between machines."""
+    return re.findall(r"[a-z][a-z-]+|-?\d+(?:\.\d+)?", re.sub(r"simd \(.*\)", "", text))
+
+
+def agree(shown, printed, is_exact):
+    if is_exact or not re.fullmatch(r"-?\d+\.\d+ -?\d+\.\d+", f"{shown} {printed}"):
+        return shown == printed
+    return abs(float(shown) - float(printed)) < 1.5 * 0.1 ** len(shown.split(".")[1])
+
+
+def is_printed(piece, output, is_exact):
+    shown, printed = words(piece), words(output)
+    return any(all(agree(a, b, is_exact) for a, b in zip(shown, printed[start:]))
+               for start in range(len(printed) - len(shown) + 1))
 
 
 class Docs(unittest.TestCase):
@@ -48,9 +61,14 @@ class Docs(unittest.TestCase):
                         with self.subTest(page=page.name, command=command):
                             done = shell(as_script(command), folder)
                             self.assertEqual(done.returncode, 0, done.stderr)
-                            printed = " ".join(words(done.stdout))
                             for piece in shown.split("...\n"):
-                                self.assertIn(" ".join(words(piece)), printed)
+                                self.assertTrue(is_printed(piece, done.stdout, "calc" in command),
+                                                f"{piece}\nis not in\n{done.stdout}")
+
+    def test_a_wrong_figure_is_noticed(self):
+        self.assertTrue(is_printed("slope -0.06", "the slope -0.07", False))
+        self.assertFalse(is_printed("slope -0.06", "the slope 0.06", False))
+        self.assertFalse(is_printed("alpha 3.415742", "alpha 3.415743", True))
 
     def test_long_commands_start(self):
         with workspace() as folder:
@@ -86,6 +104,10 @@ class Docs(unittest.TestCase):
         for page in PAGES:
             for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
                 self.assertTrue((page.parent / target).exists(), f"{page.name}: {target}")
+            for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#([^)]+)", page.read_text()):
+                headings = re.findall(r"^#+ (.*)", (page.parent / (target or page)).read_text(), re.M)
+                anchors = [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+                self.assertIn(anchor, anchors, f"{page.name}: {target}")
 
     def test_library_examples_are_the_programs_that_the_package_test_builds(self):
         programs = [path.read_text() for path in (ROOT / "tests/package").glob("*.cpp")]

@@ -7,15 +7,12 @@
 #include "audit/traced/rules.hpp"
 #include "deepnorm/check.hpp"
 #include "deepnorm/error.hpp"
+#include "support/lists.hpp"
 #include "support/text.hpp"
 #include "theory/coverage.hpp"
 
 namespace deepnorm {
 namespace {
-
-bool is_close(double measured, double wanted) {
-  return std::abs(measured - wanted) <= check_tolerance * std::abs(wanted);
-}
 
 Residual wanted_in(const SeenStack& stack, std::size_t index, const StackConstants& constants) {
   const SeenSublayer& sublayer = stack.sublayers[index];
@@ -152,8 +149,7 @@ void add_finding(WeightAudit& audit, WeightFinding finding, const std::string& n
            other.side == finding.side;
   });
   if (known == audit.findings.end()) known = audit.findings.insert(known, std::move(finding));
-  if (std::count(known->tensors.begin(), known->tensors.end(), name) == 0)
-    known->tensors.push_back(name);
+  add_once(known->tensors, name);
 }
 
 // The branches then make up the stream, and the norms undo any multiplier that they share.

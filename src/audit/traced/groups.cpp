@@ -5,6 +5,7 @@
 #include <set>
 #include <tuple>
 
+#include "audit/mistakes.hpp"
 #include "audit/traced/rules.hpp"
 #include "deepnorm/check.hpp"
 #include "deepnorm/growth.hpp"
@@ -31,8 +32,6 @@ Group group_of(const SeenTensor& tensor) {
   }
 }
 
-bool is_same_rate(double a, double b) { return std::abs(a - b) <= check_tolerance * b; }
-
 /// The rate that the multipliers apply to. The parameters outside the stacks have it as it is.
 double base_rate_of(const SeenOptimizer& optimizer, const Rates& rates, WeightAudit& audit) {
   std::map<double, std::int64_t> implied;
@@ -51,7 +50,7 @@ double base_rate_of(const SeenOptimizer& optimizer, const Rates& rates, WeightAu
     audit.notes.emplace_back("The parameters outside the stacks have different learning rates.");
   const auto votes = [&](double base) {
     std::int64_t count = 0;
-    for (const auto& [rate, members] : implied) count += is_same_rate(rate, base) ? members : 0;
+    for (const auto& [rate, members] : implied) count += is_close(rate, base) ? members : 0;
     return count;
   };
   std::vector<double> candidates(outside.rbegin(), outside.rend());
@@ -81,8 +80,7 @@ void audit_rates(const SeenOptimizer& optimizer, const Rates& rates, double base
     const double wanted = base * rate.multiplier;
     if (rate.epsilon_multiplier < 1 && epsilon >= StackConstants{}.adam_epsilon[Group::matrices])
       large_epsilon.push_back(name);
-    if (learning_rate > 0 ? is_outside || is_same_rate(learning_rate, wanted)
-                          : rate.multiplier == 0)
+    if (learning_rate > 0 ? is_outside || is_close(learning_rate, wanted) : rate.multiplier == 0)
       continue;
     add_finding(
         audit,

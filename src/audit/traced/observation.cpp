@@ -7,6 +7,7 @@
 
 #include "audit/base_init.hpp"
 #include "formats/scheme_json.hpp"
+#include "support/lists.hpp"
 #include "support/text.hpp"
 
 namespace deepnorm {
@@ -31,7 +32,7 @@ SeenSublayer read_sublayer(const JsonField& field) {
       .can_scale_branch = is_set(field, "can_scale_branch"),
       .can_scale_input = is_set(field, "can_scale_input")};
   if (const auto causal = field.optional("causal")) seen.is_causal = causal->boolean();
-  for (const JsonField& branch : field["branches"].items()) seen.branches.push_back(branch.text());
+  seen.branches = texts_of(field["branches"]);
   return seen;
 }
 
@@ -43,8 +44,7 @@ void find_layers(SeenStack& seen, bool has_encoder) {
     for (const std::string& name : sublayer.branches)
       branches.push_back(name == "other" ? Branch::attention
                                          : parse_name<Branch>(name, "a branch"));
-    std::sort(branches.begin(), branches.end());
-    branches.erase(std::unique(branches.begin(), branches.end()), branches.end());
+    sort_unique(branches);
   }
   std::ptrdiff_t period = 1;
   while (std::ssize(all) % period != 0 || !std::equal(all.begin() + period, all.end(), all.begin()))
@@ -73,8 +73,7 @@ void read_stacks(const JsonField& list, Observation& seen) {
     SeenStack& stack = seen.stacks.emplace_back();
     stack.width = field["width"].whole(1, most_values);
     stack.input_rms = field["input_rms"].number_or_nan();
-    for (const JsonField& name : field["embeddings"].items())
-      stack.embeddings.push_back(name.text());
+    stack.embeddings = texts_of(field["embeddings"]);
     for (const JsonField& each : field["sublayers"].items())
       stack.sublayers.push_back(read_sublayer(each));
     if (stack.sublayers.empty()) field["sublayers"].refuse("at least one sublayer");

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "audit/mistakes.hpp"
 #include "commands/calculator/jobs.hpp"
 #include "theory/coverage.hpp"
 
@@ -50,7 +51,7 @@ struct CheckJob {
     };
     if (!own) return in_file();
     for (const auto& [value, origin] : if_readable(in_file)) {
-      if (std::abs(value - *own) <= check_tolerance * *own) continue;
+      if (is_close(value, *own)) continue;
       warnings.push_back(
           fmt::format("{} is checked in place of the file's {:.7g} ({}).", flag, value, origin));
     }

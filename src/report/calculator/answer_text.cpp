@@ -107,7 +107,7 @@ std::string growth_text(const Answer& answer) {
   std::string text =
       fmt::format("\nUnder {}{}, a step's effect goes as depth^slope:\n{}", optimizer,
                   answer.recipe.base ? " with these multipliers" : "", table_text(rows, "lrl"));
-  if (answer.recipe.base && has_relative_depth(answer.recipe.scheme))
+  if (divides_by_base(answer.recipe))
     text += "That is at great depth. Near the base it can still grow, as Pre-LN's does.\n";
   if ((*growth.slope)[Trained::all] <= 0) return text;
   return text + (bound_covers(answer.recipe.scheme)

@@ -38,7 +38,7 @@ void explain_counts(const Answer& answer, Steps& steps) {
     step +=
         fmt::format(" The {} has {} of {}, so K = {}.", name_of(side),
                     counted(stack.layers, "layer"), pattern_text(stack.pattern), stack.sublayers());
-    if (answer.recipe.base && has_relative_depth(answer.recipe.scheme))
+    if (divides_by_base(answer.recipe))
       step +=
           fmt::format(" At the base depth, K0 = {}.", answer.recipe.base->stack(side).sublayers());
   }
@@ -91,7 +91,7 @@ void explain_deepnorm(const Answer& answer, Steps& steps) {
 
 void explain_rules(const Answer& answer, Steps& steps) {
   const Scheme& scheme = answer.recipe.scheme;
-  const bool is_relative = answer.recipe.base && has_relative_depth(scheme);
+  const bool is_relative = divides_by_base(answer.recipe);
   Recipe plain{.scheme = scheme, .exact = answer.recipe.exact};
   plain.scheme.lower_runs.clear();
   if (is_relative) plain.base = answer.recipe.base;

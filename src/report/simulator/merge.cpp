@@ -9,6 +9,7 @@
 #include "formats/files.hpp"
 #include "report/simulator/reports.hpp"
 #include "settings/settings.hpp"
+#include "support/lists.hpp"
 
 namespace deepnorm {
 namespace {
@@ -134,17 +135,14 @@ void add_results(SweepResult& whole, const SavedShard& saved) {
 }
 
 void add_results(ProbeResult& whole, const SavedShard& saved) {
-  const auto items = [&](const JsonField& field, std::size_t count) {
-    return saved.items(field, count);
-  };
-  const auto results = items(saved.document["results"], whole.series.size());
+  const auto results = saved.items(saved.document["results"], whole.series.size());
   for (std::size_t series = 0; series < results.size(); ++series) {
-    const auto points = items(results[series]["points"], whole.settings.depths.size());
+    const auto points = saved.items(results[series]["points"], whole.settings.depths.size());
     for (std::size_t point = 0; point < points.size(); ++point) {
       const std::vector<std::int64_t> own = trials_of_shard(whole, series, point, saved.shard);
-      const auto indices = items(points[point]["trial_indices"], own.size());
-      const auto rates = items(points[point]["trials"], own.size());
-      const auto ratios = items(points[point]["trial_bound_ratios"], own.size());
+      const auto indices = saved.items(points[point]["trial_indices"], own.size());
+      const auto rates = saved.items(points[point]["trials"], own.size());
+      const auto ratios = saved.items(points[point]["trial_bound_ratios"], own.size());
       for (std::size_t i = 0; i < own.size(); ++i) {
         if (indices[i].whole(0, max_trials) != own[i]) {
           indices[i].refuse(fmt::format("{} in this shard", own[i]));
@@ -157,7 +155,7 @@ void add_results(ProbeResult& whole, const SavedShard& saved) {
       for (const Side side :
            similarities ? whole.settings.simulation.model.sides() : std::vector<Side>{}) {
         auto index = own.begin();
-        for (const JsonField& value : items((*similarities)[name_of(side)], own.size())) {
+        for (const JsonField& value : saved.items((*similarities)[name_of(side)], own.size())) {
           whole.series[series].points[point].trials[*index++]->token_similarity[side] =
               value.number_or_nan();
         }
@@ -206,8 +204,7 @@ Result merged(const SavedShard& first, const std::vector<std::string>& paths,
     add_results(whole, saved);
     std::vector<std::string>& targets = whole.backend.targets;
     targets.insert(targets.end(), run.backend.targets.begin(), run.backend.targets.end());
-    std::sort(targets.begin(), targets.end());
-    targets.erase(std::unique(targets.begin(), targets.end()), targets.end());
+    sort_unique(targets);
     whole.backend.threads = std::max(whole.backend.threads, run.backend.threads);
   }
   require_all(seen, first.shard.count);

@@ -45,7 +45,7 @@ std::string saved_command(const JsonField& document) {
 BackendUsed read_backend(const JsonField& backend) {
   BackendUsed used{.kind = backend["name"].choice<BackendKind>(),
                    .threads = static_cast<int>(backend["threads"].whole(1, max_threads))};
-  for (const JsonField& target : backend["targets"].items()) used.targets.push_back(target.text());
+  used.targets = texts_of(backend["targets"]);
   return used;
 }
 

@@ -17,16 +17,16 @@ Json sweep_point_json(const SweepResult& result, const SweepPoint& point) {
     json["final_losses"].push_back(is_whole ? Json(point.final_loss(i)) : Json());
     json["diagnoses"].push_back(is_whole ? Json(name_of(point.diagnosis(i))) : Json());
   }
-  const auto add = [&](const std::string& key, std::optional<std::size_t> index, bool is_edge) {
+  const auto add = [&](const std::string& key, std::optional<std::size_t> index) {
     json[key + "_lr"] = index ? Json(rates[*index]) : Json();
-    json[key + "_at_edge"] = index && is_edge;
+    json[key + "_at_edge"] = index && point.is_at_edge(*index);
   };
   const auto best = is_whole ? point.best() : std::nullopt;
   const auto highest = is_whole && can_show_stall(training, yardstick_of(result.text))
                            ? point.highest()
                            : std::nullopt;
-  add("best", best, best == 0 || best == rates.size() - 1);
-  add("highest", highest, highest == 0 || highest == rates.size() - 1);
+  add("best", best);
+  add("highest", highest);
   json["best_loss"] = best ? Json(point.final_loss(*best)) : Json();
   json["runs"] = Json::array();
   for (std::int64_t i = 0; i < std::ssize(point.runs); ++i) {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "experiment/task.hpp"
+#include "experiment/training_run.hpp"
 #include "report/simulator/figure.hpp"
 #include "report/simulator/reports.hpp"
 
@@ -44,7 +44,8 @@ Figure sweep_figure(const JsonField& document, const SweepSettings& settings) {
   const Simulation& simulation = training.simulation;
   const std::string title = title_of(simulation.model);
   const std::string arch = title.substr(0, title.find(','));
-  const double chance = yardstick_of(read_text_facts(document)).chance;
+  const Yardstick yardstick = yardstick_of(read_text_facts(document));
+  const double chance = yardstick.chance;
   Figure figure{.title = "sweep: " + arch,
                 .notes = {task_note(training),
                           "Each point is the mean of its trials, and its bar spans them."},
@@ -65,11 +66,14 @@ Figure sweep_figure(const JsonField& document, const SweepSettings& settings) {
         .y_is_log = !training.text,
         .gap_label = "off the top"});
     for (const JsonField& point : items_at(result, "points")) {
-      const std::string depth = depth_text(read_depths(point, simulation.model));
-      plot.lines.push_back({fmt::format("{} layers: best lr {}", depth, saved_rate(point, "best")),
-                            curve_of(point, std::max(1.25 * chance, chance + 0.5))});
-      rows.push_back({name, depth, saved_rate(point, "starting"), saved_rate(point, "best"),
-                      cell_text(number_at(point, "best_loss")), saved_rate(point, "highest")});
+      const Model model = read_depths(point, simulation.model);
+      plot.lines.push_back(
+          {fmt::format("{}: best lr {}", layers_text(model), saved_rate(point, "best")),
+           curve_of(point, std::max(1.25 * chance, chance + 0.5))});
+      rows.push_back(
+          {name, depth_text(model), saved_rate(point, "starting"), saved_rate(point, "best"),
+           cell_text(number_at(point, "best_loss")),
+           can_show_stall(training, yardstick) ? saved_rate(point, "highest") : "not known"});
     }
   }
   if (figure.plots.empty()) document["results"].refuse("at least one scheme's result");

@@ -28,7 +28,7 @@ std::string losses_table(const SweepSeries& series) {
       const std::size_t end = std::min(first + abreast, point.learning_rates.size());
       if (!point.complete() || first >= end) continue;
       Row rates{"lr"};
-      Row losses{depth_text(point.model) + " layers"};
+      Row losses{layers_text(point.model)};
       for (std::size_t i = first; i < end; ++i) {
         rates.push_back(fmt::format("{:g}", point.learning_rates[i]));
         losses.push_back(loss_cell(point, i));
@@ -47,17 +47,23 @@ std::string summary_text(const SweepResult& result, bool shows_stalls) {
       {"scheme", "layers", "starting lr", "best lr", "its loss", "highest workable lr"}};
   bool is_at_edge = false;
   bool has_start = false;
+  int ended = 0;
   for (const SweepSeries& series : result.series) {
     for (const SweepPoint& point : series.points) {
       if (!point.complete()) continue;
       const auto cell = [&](std::optional<std::size_t> rate) {
         if (!rate) return std::string("none");
-        const bool is_edge = *rate == 0 || *rate + 1 == point.learning_rates.size();
+        const bool is_edge = point.is_at_edge(*rate);
         is_at_edge = is_at_edge || is_edge;
         return fmt::format("{:g}{}", point.learning_rates[*rate], is_edge ? " (edge)" : "");
       };
       const std::optional<double> start = point.starting_learning_rate;
       has_start = has_start || start;
+      for (const auto& run : point.runs) {
+        ended += run->diagnosis == Diagnosis::stalled && run->steps < result.settings.training.steps
+                     ? 1
+                     : 0;
+      }
       rows.push_back({series.recipe.scheme.name, depth_text(point.model),
                       start ? fmt::format("{:g}", *start) : "-", cell(point.best()),
                       point.best() ? significant(point.final_loss(*point.best()), 3) : "-",
@@ -66,6 +72,13 @@ std::string summary_text(const SweepResult& result, bool shows_stalls) {
   }
   std::string text =
       '\n' + table_text(rows, "lrl") + "\nA rate is workable if no trial stalls or diverges.\n";
+  if (ended > 0) {
+    text +=
+        wrapped(fmt::format("{} ended early as stalled: from halfway and after {} full steps, the "
+                            "last 50 were no better "
+                            "than chance, and not 1% below the 50 before. train takes every step.",
+                            counted(ended, "run"), least_steps_to_stall));
+  }
   if (is_at_edge)
     text +=
         "(edge): it lies at the edge of the grid, so the true one may lie beyond. Widen --lrs.\n";

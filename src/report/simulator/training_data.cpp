@@ -71,15 +71,19 @@ void add_task_json(const std::optional<TextFacts>& text, Json& result) {
   result["text"] = {{"bytes", text->bytes},
                     {"training_bytes", text->training_bytes},
                     {"fingerprint", text->fingerprint},
-                    {"pair_loss", text->pair_loss}};
+                    {"pair_loss", text->pair_loss},
+                    {"entropy", text->entropy}};
 }
 
 std::optional<TextFacts> read_text_facts(const JsonField& result) {
   const std::optional<JsonField> text = result.optional("text");
   if (!text) return std::nullopt;
   return TextFacts{(*text)["bytes"].whole(1, INT64_MAX / 2),
-                   (*text)["training_bytes"].whole(1, INT64_MAX / 2), (*text)["fingerprint"].text(),
-                   result["chance_loss"].number(), (*text)["pair_loss"].number()};
+                   (*text)["training_bytes"].whole(1, INT64_MAX / 2),
+                   (*text)["fingerprint"].text(),
+                   result["chance_loss"].number(),
+                   (*text)["pair_loss"].number(),
+                   (*text)["entropy"].number()};
 }
 
 Report report(const TrainingResult& result) {

@@ -62,10 +62,17 @@ std::string text_remarks(const TrainingSettings& settings, const std::optional<T
       "The final loss is on held-out text. Chance is the loss of the file's own byte frequencies, "
       "{:.2f}, and byte pairs give {:.2f}.",
       text->frequency_loss, text->pair_loss);
-  if (!yardstick_of(text).is_learnable)
+  if (const Yardstick yardstick = yardstick_of(text); !yardstick.is_fair) {
+    remarks += fmt::format(
+        " On the training part those frequencies lose {:.2f}, so the held-out bytes are unlike the "
+        "rest, and the run cannot be judged. Give a file of one kind of text, or shuffle its "
+        "lines.",
+        text->entropy);
+  } else if (!yardstick.is_learnable) {
     remarks +=
         " So there may be nothing more to learn in this file, and a stall cannot be told. Give "
         "another.";
+  }
   const Simulation& s = settings.simulation;
   const double passes = static_cast<double>(settings.steps) *
                         static_cast<double>(s.batch * s.sequence_length) /
@@ -136,8 +143,8 @@ std::string particulars_text(const Simulation& simulation) {
     scaled.push_back(recipe.scheme.name);
   }
   if (base == nullptr) return text;
-  return text + wrapped(fmt::format("learning-rate multipliers from {} layers for: {}",
-                                    depth_text(*base), join(scaled, ", ")));
+  return text + wrapped(fmt::format("learning-rate multipliers from {} for: {}", layers_text(*base),
+                                    join(scaled, ", ")));
 }
 
 }  // namespace deepnorm

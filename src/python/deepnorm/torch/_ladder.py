@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import nn
+from torch.optim import Optimizer
 
 from .._call import Result, as_json, progress
 from .._core import InputError, probe_report
@@ -32,6 +33,14 @@ def _point(layers: int, found: Result, trials: list[Trial], rate: float) -> dict
         "token_similarity": similarities(-1),
         "encoder_token_similarity": similarities(0) if len(trials[0].similarities) > 1 else None,
     }
+
+
+def _is_first_step_of_all(model: nn.Module, optimizers: list[Optimizer]) -> bool:
+    """The rule for the starting rate knows no later step, and no frozen matrix."""
+    held = {p for each in optimizers for group in each.param_groups for p in group["params"]}
+    tables = {m.weight for m in model.modules() if isinstance(m, nn.Embedding)}  # May be sinusoids.
+    is_all = all(p in held and p.requires_grad for p in model.parameters() if p not in tables)
+    return is_all and not any(each.state for each in optimizers)
 
 
 def ladder(
@@ -78,5 +87,6 @@ def ladder(
         f"{' and '.join(type(each).__name__ for each in optimizers)} at lr {rate:g}, on {watched}"
     )
     document = {"name": type(model).__name__, "about": about, "points": points}
-    document["optimizer"] = " ".join(type(each).__name__ for each in optimizers)
+    if _is_first_step_of_all(model, optimizers):
+        document["optimizer"] = "+".join(sorted({type(each).__name__ for each in optimizers}))
     return Result(probe_report(command, as_json(document)))
