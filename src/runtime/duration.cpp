@@ -37,7 +37,7 @@ double multiply_adds(const Network& network, Optimizer optimizer, double passes,
 }
 
 double seconds_for(double work, const Execution& execution) {
-  // Each thread's multiply-adds in a second, between the machines of docs/performance.md.
+  // Each thread's multiply-adds in a second, on an ordinary machine.
   constexpr double simd_rate = 25e9;
   constexpr double reference_rate = 3e9;
   const BackendUsed used = choose_engine(execution).used;

@@ -13,7 +13,7 @@ import unittest
 from workspace import ROOT, shell, workspace
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-NEEDS_MORE = re.compile(r"--backend cuda| merge | judge | report | audit |--config")
+NEEDS_MORE = re.compile(r"deepnorm-bench|--backend cuda| merge | judge | report | audit |--config")
 
 
 def blocks(page, kind):

@@ -90,9 +90,16 @@ std::string text_remarks(const TrainingSettings& settings, const std::optional<T
   return wrapped(remarks);
 }
 
+// The limits are those of docs/learning-rate.md.
 std::string starting_rate_text(Optimizer optimizer) {
-  return fmt::format("The starting lr is {} / rate: a rate to start from, not the best one.",
-                     starting_rule(optimizer).move);
+  return fmt::format(
+      "The starting lr is {} / rate: a rate to start from, not the best one. {}",
+      starting_rule(optimizer).move,
+      optimizer == Optimizer::adam
+          ? "In our short runs it worked in 41 of 47 settings. Most post-norm encoders on masked "
+            "text "
+            "needed a quarter of it, and pre-norm stacks did best at 4 or more times it."
+          : "LIMITS");
 }
 
 std::string backend_text(const BackendUsed& backend, Precision precision) {
