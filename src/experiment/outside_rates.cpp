@@ -107,11 +107,8 @@ std::string doubt_about(const JsonField& field, const Point& point,
 /// Only the exact names, since a variant such as RAdam takes quite another first step.
 std::optional<Optimizer> tested_optimizer(const std::string& names) {
   const std::map<std::string, Optimizer> known{
-      {"sgd", Optimizer::sgd},        {"adam", Optimizer::adam},
-      {"adamw", Optimizer::adam},     {"fusedadam", Optimizer::adam},
-      {"lamb", Optimizer::lamb},      {"fusedlamb", Optimizer::lamb},
-      {"muon", Optimizer::muon},      {"adam+muon", Optimizer::muon},
-      {"adamw+muon", Optimizer::muon}};
+      {"adam", Optimizer::adam}, {"adamw", Optimizer::adam},     {"fusedadam", Optimizer::adam},
+      {"muon", Optimizer::muon}, {"adam+muon", Optimizer::muon}, {"adamw+muon", Optimizer::muon}};
   const auto found = known.find(fold_name(names));
   return found == known.end() ? std::nullopt : std::optional(found->second);
 }
@@ -166,8 +163,7 @@ OutsideRates read_outside_rates(const JsonField& document, bool with_verdict) {
     const Point& point = rates.series.points.back();
     const std::string doubt = doubt_about(field, point, rates.details.back());
     if (rates.doubt.empty()) rates.doubt = doubt;
-    if (doubt.empty() && point.token_similarity() && rates.optimizer &&
-        starting_rule(*rates.optimizer).is_supported)
+    if (doubt.empty() && point.token_similarity() && rates.optimizer)
       rates.details.back().starting_learning_rate = rate_by_rule(point, *rates.optimizer);
   }
   if (with_verdict) rates.series.judgement = verdict_on(rates);

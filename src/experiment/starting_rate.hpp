@@ -18,7 +18,7 @@ constexpr StartingRule starting_rule(Optimizer optimizer) {
   switch (optimizer) {
     case Optimizer::sgd: return {0.1, false};
     case Optimizer::adam: return {0.2, true};
-    case Optimizer::lamb: return {0.1, true};
+    case Optimizer::lamb: return {0.03, false};
     case Optimizer::muon: return {0.1, true};
   }
   return {};

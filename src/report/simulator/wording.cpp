@@ -96,10 +96,11 @@ std::string starting_rate_text(Optimizer optimizer) {
       "The starting lr is {} / rate: a rate to start from, not the best one. {}",
       starting_rule(optimizer).move,
       optimizer == Optimizer::adam
-          ? "In our short runs it worked in 41 of 47 settings. Most post-norm encoders on masked "
-            "text "
-            "needed a quarter of it, and pre-norm stacks did best at 4 or more times it."
-          : "LIMITS");
+          ? "In our short runs, pre-norm stacks did best at 4 or more times it. It failed in 6 of "
+            "47 "
+            "settings: DeepNorm encoders with LLaMA's block needed a quarter of it on masked text, "
+            "and KEEL at 200 layers learned at no rate."
+          : "In our short runs, pre-norm stacks often did best at several times it.");
 }
 
 std::string backend_text(const BackendUsed& backend, Precision precision) {
