@@ -100,7 +100,9 @@ std::string starting_rate_text(Optimizer optimizer) {
             "47 "
             "settings: DeepNorm encoders with LLaMA's block needed a quarter of it on masked text, "
             "and KEEL at 200 layers learned at no rate."
-          : "In our short runs, pre-norm stacks often did best at several times it.");
+          : "In our short runs, pre-norm stacks often did best at several times it. It failed in 2 "
+            "of 47 "
+            "settings, both KEEL at 100 layers or more.");
 }
 
 std::string backend_text(const BackendUsed& backend, Precision precision) {
