@@ -90,8 +90,7 @@ double share_of(const std::optional<Shard>& shard) {
 
 /// A narrow run's starting rate is not the real model's.
 void name_real_measure(Arguments& arguments, const Simulation& s) {
-  if (!s.narrowed_from || s.trained != Trained::all || !starting_rule(s.optimizer).is_supported)
-    return;
+  if (!s.narrowed_from || !offers_starting_rate(s)) return;
   const std::string model =
       arguments.words_without({"--narrow", "--depths", "--compare", "--trials", "--batch", "--seq",
                                "--lr", "--lrs", "--text", "--steps", "--warmup", "--optimizer",

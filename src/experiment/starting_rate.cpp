@@ -14,8 +14,7 @@ std::optional<double> rate_by_rule(const Point& point, Optimizer optimizer) {
 
 std::optional<double> starting_learning_rate(const ProbeResult& result, const Point& point) {
   const Simulation& s = result.settings.simulation;
-  if (!point.complete() || s.trained != Trained::all || !starting_rule(s.optimizer).is_supported)
-    return std::nullopt;
+  if (!point.complete() || !offers_starting_rate(s)) return std::nullopt;
   const bool is_sound =
       point.token_similarity() && collapse_of({point}).empty() &&
       doubt_about_step({point}, result.settings.learning_rate, result.precision).empty();

@@ -24,6 +24,10 @@ constexpr StartingRule starting_rule(Optimizer optimizer) {
   return {};
 }
 
+inline bool offers_starting_rate(const Simulation& s) {
+  return s.trained == Trained::all && starting_rule(s.optimizer).is_supported;
+}
+
 /// The rule's rate for a complete point, to two digits, whether or not it can be trusted.
 std::optional<double> rate_by_rule(const Point& point, Optimizer optimizer);
 

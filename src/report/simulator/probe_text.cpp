@@ -139,7 +139,7 @@ std::string coverage_text(const Simulation& s) {
 /// For the model's own depth, or without a verdict for each that was measured.
 std::string starting_text(const ProbeResult& result) {
   const Simulation& s = result.settings.simulation;
-  if (s.trained != Trained::all || !starting_rule(s.optimizer).is_supported) return {};
+  if (!offers_starting_rate(s)) return {};
   std::vector<Row> rows{{"starting lr", "layers", "scheme"}};
   for (const Series& series : result.series) {
     for (const Point& point : series.points) {

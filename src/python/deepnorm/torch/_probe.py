@@ -118,6 +118,14 @@ def _random_label_loss(output: Tensor) -> Tensor:
     return nn.functional.cross_entropy(logits, labels)
 
 
+def _default_loss(result: Any, output: Tensor) -> Any:
+    own = result.get("loss") if isinstance(result, dict) else getattr(result, "loss", None)
+    if own is not None:
+        return own
+    # Inside a reentrant checkpoint, the stack's output has no gradient.
+    return _random_label_loss(output if output.requires_grad else _main_tensor(result))
+
+
 class _Twin:
     """Puts float32 copies in the place of the model's tensors. Use it inside `model_kept`.
 
@@ -253,17 +261,7 @@ def trial(
     with model_kept(model), random_state_kept(seed), torch.enable_grad(), full_precision:
         twin = _Twin(model, example, reading, seed)
         result, outputs = twin.run()
-        value: Any
-        if loss:
-            value = loss(result)
-        else:
-            value = (
-                result.get("loss") if isinstance(result, dict) else getattr(result, "loss", None)
-            )
-        if value is None and not loss:
-            # Inside a reentrant checkpoint, the stack's output has no gradient.
-            is_tracked = outputs[-1].requires_grad
-            value = _random_label_loss(outputs[-1] if is_tracked else _main_tensor(result))
+        value = loss(result) if loss else _default_loss(result, outputs[-1])
         if not isinstance(value, Tensor) or value.numel() != 1 or not value.requires_grad:
             raise InputError("the loss must be one number that depends on the model's parameters.")
         twin.backward(value)

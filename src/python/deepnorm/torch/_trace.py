@@ -100,6 +100,10 @@ def _describe(op: Any) -> tuple[str, list[str], bool]:
     return name.rstrip("_"), [argument.name for argument in schema], writes
 
 
+def _takes_only_a_shape(name: str) -> bool:
+    return name in FILLS or name.endswith("_like") or name.startswith("new_")
+
+
 def is_product(name: str) -> bool:
     return name.endswith(("mm", "matmul", "convolution")) or "_mm_" in name or name == "mv"
 
@@ -205,12 +209,11 @@ class _Recorder(TorchDispatchMode):
         inputs = [node for node in _nodes_in(operands.values()) if node.is_float]
         if name == "copy":
             inputs = [operands["src"]]
-        elif name in FILLS or name.endswith("_like") or name.startswith("new_"):
+        elif _takes_only_a_shape(name):
             inputs = []
         if name in ("mul", "div", "native_layer_norm") or name.endswith("_norm"):
             self._summarize(given, operands)
-        active = [given[k] for k, x in operands.items() if isinstance(x, Node) and x.is_active]
-        guarded = active[0].clone() if name in GUARDS and len(active) == 1 else None
+        guarded = _copy_of_active(given, operands) if name in GUARDS else None
         chance = _chance(name, given, operands, writes)
         result = op(*args, **kwargs)
         if name == "native_dropout":
@@ -256,9 +259,15 @@ def _chance(
     name: str, given: dict[str, Any], operands: dict[str, Any], writes: bool
 ) -> Chance | None:
     sources = [node.chance for node in _nodes_in(operands.values()) if node.chance]
-    if name in FILLS or name.endswith("_like") or name.startswith("new_") or not sources:
+    if _takes_only_a_shape(name) or not sources:
         return drawn(name, given, writes)
     return derived(name, sources[0], given.get("other"))
+
+
+def _copy_of_active(given: dict[str, Any], operands: dict[str, Any]) -> Tensor | None:
+    """The operation's one activation, before it can be overwritten."""
+    active = [given[k] for k, x in operands.items() if isinstance(x, Node) and x.is_active]
+    return active[0].clone() if len(active) == 1 else None
 
 
 def _passes(name: str, before: Tensor | None, after: Tensor) -> bool:
