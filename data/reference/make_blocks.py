@@ -11,6 +11,7 @@ import transformers
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+from torch_blocks import Library, direction
 
 HERE = Path(__file__).parent
 BATCH, SEQ, CLASSES, LAYERS = 2, 3, 5, 2
@@ -52,43 +53,6 @@ class NoFloat32(TorchFunctionMode):
         return function(*map(widened, args), **keywords)
 
 
-class Stack(nn.Module):
-    """A family's layers and final norm, fed vectors in place of tokens."""
-
-    def __init__(self, family: str) -> None:
-        super().__init__()
-        # The simulator gates with SiLU, and has no soft cap.
-        gemma = {
-            "hidden_activation": "silu",
-            "attn_logit_softcapping": None,
-            "query_pre_attn_scalar": HEAD_SIZE,
-        }
-        config = transformers.AutoConfig.for_model(
-            family,
-            num_hidden_layers=LAYERS,
-            hidden_size=WIDTH,
-            intermediate_size=FFN,
-            num_attention_heads=HEADS,
-            num_key_value_heads=KV_HEADS,
-            head_dim=HEAD_SIZE,
-            rms_norm_eps=1e-5,
-            vocab_size=8,
-            pad_token_id=0,
-            bos_token_id=0,
-            eos_token_id=0,
-            **(gemma if family == "gemma2" else {}),
-        )
-        whole = transformers.AutoModel.from_config(config, attn_implementation="eager").eval()
-        self.layers, self.norm, self.rotary = whole.layers, whole.norm, whole.rotary_emb
-
-    def forward(self, x: Tensor) -> Tensor:
-        angles = self.rotary(x, torch.arange(SEQ)[None])
-        mask = torch.full((1, 1, SEQ, SEQ), -1e30).triu(1)
-        for layer in self.layers:
-            x = layer(x, attention_mask=mask, position_embeddings=angles)
-        return self.norm(x)
-
-
 def our_name(name: str, norms: dict[str, str]) -> str:
     for theirs, ours in (norms | MATRICES).items():
         name = name.replace(theirs, ours)
@@ -109,14 +73,10 @@ def muon_steps(start: Tensor, gradients: list[Tensor], lr: float) -> Tensor:
     return weight.detach()
 
 
-def direction(optimizer: str, gradient: Tensor) -> Tensor:
-    return -gradient if optimizer == "sgd" else -gradient / (gradient.abs() + 1e-8)
-
-
 def block_vector(family: str) -> dict:
     scheme, qk_norm, norms = FAMILIES[family]
     torch.manual_seed(0)
-    model = Stack(family).double()
+    model = Library(family, LAYERS, WIDTH, FFN, HEADS, KV_HEADS, HEAD_SIZE).double()
     stored = dict(model.named_parameters())
     values = {}
     for name, parameter in stored.items():

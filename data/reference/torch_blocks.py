@@ -24,14 +24,15 @@ def xavier(module, gain=lambda name: 1.0):
 class Library(nn.Module):
     """The layers and final norm of a transformers decoder, fed vectors in place of tokens."""
 
-    def __init__(self, family, layers, width, ffn, heads, kv_heads):
+    def __init__(self, family, layers, width, ffn, heads, kv_heads, head_size):
         import transformers
 
         super().__init__()
+        # The simulator gates with SiLU, and has no soft cap.
         gemma = dict(
             hidden_activation="silu",
             attn_logit_softcapping=None,
-            query_pre_attn_scalar=width // heads,
+            query_pre_attn_scalar=head_size,
         )
         config = transformers.AutoConfig.for_model(
             family,
@@ -40,7 +41,7 @@ class Library(nn.Module):
             intermediate_size=ffn,
             num_attention_heads=heads,
             num_key_value_heads=kv_heads,
-            head_dim=width // heads,
+            head_dim=head_size,
             vocab_size=8,
             pad_token_id=0,
             bos_token_id=0,
@@ -52,15 +53,16 @@ class Library(nn.Module):
         self.layers, self.norm, self.rotary = whole.layers, whole.norm, whole.rotary_emb
 
     def forward(self, x):
-        angles = self.rotary(x, torch.arange(SEQ)[None])
-        mask = torch.full((1, 1, SEQ, SEQ), -1e30).triu(1)
+        seq = x.shape[1]
+        angles = self.rotary(x, torch.arange(seq)[None])
+        mask = torch.full((1, 1, seq, seq), -1e30).triu(1)
         for layer in self.layers:
             x = layer(x, attention_mask=mask, position_embeddings=angles)
         return self.norm(x)
 
 
 def library_model(family, layers, width=64, ffn=128, heads=4, kv_heads=2):
-    return xavier(Library(family, layers, width, ffn, heads, kv_heads))
+    return xavier(Library(family, layers, width, ffn, heads, kv_heads, width // heads))
 
 
 class Sublayer(nn.Module):
