@@ -170,8 +170,8 @@ void name_mistake(const Model& model, const Recipe& rule, const Pair& given, Con
     finding.mistake = matches.front().name;
   } else if (const auto fit = depth_that_fits(model, rule, finding.side, constant, finding.given)) {
     finding.mistake = "other_depth";
-    finding.message = fmt::format("It would be right for {} layers, not {}.", depth_text(*fit),
-                                  depth_text(model));
+    finding.message =
+        fmt::format("It would be right for {}, not {}.", layers_text(*fit), depth_text(model));
   } else {
     finding.mistake = "unknown";
     finding.message = "It matches no known mistake and no plausible depth.";
@@ -244,7 +244,7 @@ std::string slips_that_give(const Model& model, const Recipe& recipe, Side side,
 std::string depth_that_gives(const Model& model, const Recipe& recipe, Side side, double measured) {
   const std::optional<Model> fit = depth_that_fits(
       model, {.scheme = recipe.scheme, .exact = recipe.exact}, side, Constant::beta, measured);
-  return fit ? fmt::format("It would be right for about {} layers.", depth_text(*fit)) : "";
+  return fit ? fmt::format("It would be right for about {}.", layers_text(*fit)) : "";
 }
 
 std::vector<ConstantFinding> check_constants(const Model& model, const Recipe& recipe) {

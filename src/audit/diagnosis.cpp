@@ -174,7 +174,7 @@ std::string guess_at_beta(const Fault& fault, double gain, double margin, Side s
     const double beta =
         beta_of(audit.found, audit.found.stacks[side] ? side : audit.found.sides().front());
     if (std::abs(gain - beta) <= margin * beta) {
-      return fmt::format("It is right for the file's own {} layers.", depth_text(audit.found));
+      return fmt::format("It is right for the file's own {}.", layers_text(audit.found));
     }
   }
   if (std::string slips = slips_that_give(target.model, target.recipe, side, gain, margin);

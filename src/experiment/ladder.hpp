@@ -24,6 +24,10 @@ std::vector<std::int64_t> dealt_to(const Shard& shard, std::int64_t points_befor
 std::vector<std::int64_t> trials_of_shard(const ProbeResult& result, std::size_t series,
                                           std::size_t point, const Shard& shard);
 
+/// The two doubts in words, for the simulator's rates and for those from outside. The second has no
+/// full stop.
+std::string collapse_text(std::string_view tokens, const Model& model, double similarity);
+std::string muting_text(std::string_view branches, const Model& model, double share);
 /// The first of these complete points at which a stack has collapsed, in words; or empty.
 std::string collapse_of(const std::vector<Point>& points);
 

@@ -10,6 +10,7 @@
 #include "experiment/ladder.hpp"
 #include "experiment/starting_rate.hpp"
 #include "experiment/statistics.hpp"
+#include "formats/depths.hpp"
 #include "support/text.hpp"
 
 namespace deepnorm {
@@ -65,28 +66,19 @@ OutsideRates::Details read_details(const JsonField& field) {
 
 std::string doubt_about(const JsonField& field, const Point& point,
                         const OutsideRates::Details& details) {
-  const std::int64_t layers = point.model.depth();
+  const std::string layers = layers_text(point.model);
   const double similarity =
       std::max(point.token_similarity(), details.encoder_token_similarity).value_or(0);
-  if (similarity > collapse_threshold) {
-    return fmt::format(
-        "The tokens have collapsed at {} layers: their similarity is {:.3f}. The lower layers' "
-        "gradients vanish in such a stack, so its rate says little.",
-        layers, similarity);
-  }
+  if (similarity > collapse_threshold) return collapse_text("tokens", point.model, similarity);
   if (const auto share = field.optional("branch_share"); share && share->number() < muted_below) {
-    return fmt::format(
-        "At {} layers, the branches together can add only {:.2g} of the residual stream, so the "
-        "stack may not learn, and the rate is that of the tensors outside it.",
-        layers, share->number());
+    return muting_text("stack's branches", point.model, share->number()) +
+           ", and the rate is that of the tensors outside it.";
   }
-  if (point.rate() == 0)
-    return fmt::format("At {} layers, a step did not move the output.", layers);
+  if (point.rate() == 0) return fmt::format("At {}, a step did not move the output.", layers);
   // Layer drop leaves out fewer than that.
   if (const auto share = field.optional("moved_share"); share && share->number() <= 0.5) {
     return fmt::format(
-        "At {} layers, the step reached only {:.0f}% of the sublayers. The others are frozen, in "
-        "no "
+        "At {}, the step reached only {:.0f}% of the sublayers. The others are frozen, in no "
         "group, or cut off from the gradient, so the rate is not that of the whole stack.",
         layers, 100 * share->number());
   }
@@ -96,10 +88,10 @@ std::string doubt_about(const JsonField& field, const Point& point,
   for (const JsonField& rate : larger->items()) logs.push_back(std::log(read_rate(rate)));
   const double ratio = std::exp(mean(logs)) / point.rate();
   if (logs.empty() || !std::isfinite(point.rate())) return {};
-  if (!std::isfinite(ratio)) return fmt::format("At {} layers, a larger step blew up.", layers);
+  if (!std::isfinite(ratio)) return fmt::format("At {}, a larger step blew up.", layers);
   if (ratio <= linear_within && ratio >= 1 / linear_within) return {};
   return fmt::format(
-      "At {} layers, a larger step gave {:.2g} times the rate. The output is not smooth in the "
+      "At {}, a larger step gave {:.2g} times the rate. The output is not smooth in the "
       "weights, or it is noisy, so the rate is not reliable.",
       layers, ratio);
 }

@@ -72,10 +72,8 @@ std::string muting_of(const Series& series) {
                  std::max(1.0, by_layer);
       }
       if (share >= muted_below) continue;
-      return fmt::format(
-          "At {} layers, the {}'s branches together can add only {:.2g} of the residual stream, so "
-          "it may not learn. Lower alpha, or raise the branch multiplier.",
-          depth_text(point.model), name_of(side), share);
+      return muting_text(fmt::format("{}'s branches", name_of(side)), point.model, share) +
+             ". Lower alpha, or raise the branch multiplier.";
     }
   }
   return {};
@@ -96,15 +94,26 @@ std::string remark_on_base(const Series& series) {
 
 }  // namespace
 
+std::string collapse_text(std::string_view tokens, const Model& model, double similarity) {
+  return fmt::format(
+      "The {} have collapsed at {}: their similarity is {:.3f}. The lower layers' gradients vanish "
+      "in such a stack, so its rate says little.",
+      tokens, layers_text(model), similarity);
+}
+
+std::string muting_text(std::string_view branches, const Model& model, double share) {
+  return fmt::format(
+      "At {}, the {} together can add only {:.2g} of the residual stream, so it may not learn",
+      layers_text(model), branches, share);
+}
+
 std::string collapse_of(const std::vector<Point>& points) {
   for (const Point& point : points) {
     for (const Side side : point.model.sides()) {
       const double similarity = point.token_similarity(side).value_or(0);
       if (similarity <= collapse_threshold) continue;
-      return fmt::format(
-          "The {}'s tokens have collapsed at {} layers: their similarity is {:.3f}. The lower "
-          "layers' gradients vanish in such a stack, so its rate says little. Try train.",
-          name_of(side), depth_text(point.model), similarity);
+      return collapse_text(fmt::format("{}'s tokens", name_of(side)), point.model, similarity) +
+             " Try train.";
     }
   }
   return {};
@@ -127,7 +136,7 @@ Judgement judge(const std::vector<Point>& points, std::optional<double> learning
     for (const auto& trial : point.trials) {
       if (!std::isfinite(trial.value().rate)) {
         return {.verdict = Verdict::grows,
-                .note = fmt::format("A rate is not finite at {} layers.{}", depth_text(point.model),
+                .note = fmt::format("A rate is not finite at {}.{}", layers_text(point.model),
                                     learning_rate ? " Lower --lr, or leave it out." : "")};
       }
       if (point.in_fit) sample.add(point, trial->rate);

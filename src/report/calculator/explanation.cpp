@@ -185,10 +185,10 @@ void explain_multipliers(const Answer& answer, Steps& steps) {
   }
   steps.push_back(fmt::format(
       "Beyond the paper: under {}, a step on one group moves the output by its reach: {}.{} Each "
-      "multiplier is the reach at {} layers over the reach at {}.",
+      "multiplier is the reach at {} over the reach at {}.",
       title_of(answer.optimizer()), join(reaches, "; "),
       answer.model.arch() == Arch::encdec ? " The encoder's is multiplied by the coupling." : "",
-      depth_text(*answer.recipe.base), depth_text(answer.model)));
+      layers_text(*answer.recipe.base), depth_text(answer.model)));
 }
 
 }  // namespace
