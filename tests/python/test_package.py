@@ -83,6 +83,8 @@ def test_bad_input(settings):
 
 
 def test_ctrl_c_stops_a_run_while_other_threads_go_on():
+    # A shell's background job starts with the signal ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     # The timer's thread needs the interpreter's lock to send the signal.
     threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):
