@@ -62,6 +62,10 @@ set_source_files_properties(backend/simd/simd.cpp backend/reference/reference.cp
 if(DEEPNORM_SANITIZE)
   # Eigen takes over a minute to compile with both the optimizer and the sanitizers.
   set_source_files_properties(backend/reference/reference.cpp PROPERTIES COMPILE_OPTIONS -O0)
+  # The checks on pointers double this file's time to compile, and ASan still sees every access.
+  # Highway's plain C++ Exp converts a NaN to an integer, in a lane whose result is NaN anyway.
+  set_source_files_properties(backend/simd/simd.cpp PROPERTIES COMPILE_OPTIONS
+      -fno-sanitize=alignment,null,pointer-overflow,object-size,vptr,float-cast-overflow)
 endif()
 
 deepnorm_library(model HOT FOLDERS model PUBLIC deepnorm::backend PRIVATE fmt::fmt)

@@ -56,7 +56,7 @@ add_library(standin_cuda OBJECT cuda/standin/runtime.cpp cuda/standin/kernels.cp
                                 ${PROJECT_SOURCE_DIR}/src/backend/cuda/cublas.cpp)
 deepnorm_configure(standin_cuda HOT)
 target_include_directories(standin_cuda PUBLIC cuda/standin PRIVATE ${PROJECT_SOURCE_DIR}/include)
-target_compile_definitions(standin_cuda PRIVATE
+target_compile_definitions(standin_cuda PRIVATE DEEPNORM_SANITIZE=$<BOOL:${DEEPNORM_SANITIZE}>
                            DEEPNORM_CUBLAS_FOLDER="$<TARGET_FILE_DIR:standin_cublas>")
 deepnorm_tests(cuda LINK standin_cuda ${CMAKE_DL_LIBS})
 add_dependencies(test_cuda standin_cublas)

@@ -107,6 +107,7 @@ std::optional<Value> given(const Arguments& arguments, const std::string& flag,
 template <class Field, class Value>
 Setting option(const std::string& flag, Field& field, const Kind<Value>& kind, std::string help) {
   return {.flags = {{flag, kind.name, std::move(help)}}, .read = [=, &field](Arguments& arguments) {
+            // NOLINTNEXTLINE(bugprone-optional-value-conversion): only some fields are optional.
             if (const auto value = given(arguments, flag, kind)) field = *value;
           }};
 }

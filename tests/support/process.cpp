@@ -66,6 +66,7 @@ Outcome shell(const std::string& command) {
   const Scratch scratch;
   const std::string script = scratch.write("script", command);
   const int status =
+      // NOLINTNEXTLINE(bugprone-command-processor)
       std::system(fmt::format("PATH='{}':\"$PATH\" bash '{}' </dev/null >'{}' 2>'{}'", folder,
                               script, scratch.path("out"), scratch.path("err"))
                       .c_str());

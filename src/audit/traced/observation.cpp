@@ -92,6 +92,7 @@ void read_stacks(const JsonField& list, Observation& seen) {
         "Kernels that PyTorch cannot see into, such as Triton's, hide them.");
   } else {
     std::vector<std::string> starts;
+    starts.reserve(seen.stacks.size());
     for (const SeenStack& stack : seen.stacks) starts.push_back(stack.sublayers.front().module);
     seen.puzzles.push_back(fmt::format(
         "There are {} stacks, which are not an encoder and its decoder. They begin at {}. If they "

@@ -49,6 +49,7 @@ std::vector<double> Axis::ticks() const {
   const double step = std::max(least_step_, round_step(span / 8));
   const bool subdivides = is_log_ && span < 3;
   std::vector<double> ticks;
+  // NOLINTNEXTLINE(bugprone-float-loop-counter): it holds whole numbers.
   for (double count = std::floor(low_ / step); count * step <= high_; ++count) {
     for (const double factor : {1, 2, 5}) {
       const double tick = is_log_ ? factor * std::pow(10, count * step) : count * step + 0.0;

@@ -9,7 +9,7 @@
 
 #include "cuda_runtime.h"
 
-#ifdef __SANITIZE_ADDRESS__
+#if DEEPNORM_SANITIZE
 #include <sanitizer/common_interface_defs.h>
 #endif
 
@@ -61,13 +61,13 @@ const std::function<void()>* current_kernel = nullptr;
 /// AddressSanitizer must be told of each change of stack.
 void leave_for([[maybe_unused]] const void* stack, [[maybe_unused]] std::size_t bytes,
                [[maybe_unused]] void** own_state) {
-#ifdef __SANITIZE_ADDRESS__
+#if DEEPNORM_SANITIZE
   __sanitizer_start_switch_fiber(own_state, stack, bytes);
 #endif
 }
 
 void arrive([[maybe_unused]] void* own_state, [[maybe_unused]] bool from_scheduler) {
-#ifdef __SANITIZE_ADDRESS__
+#if DEEPNORM_SANITIZE
   __sanitizer_finish_switch_fiber(own_state, from_scheduler ? &scheduler_stack : nullptr,
                                   from_scheduler ? &scheduler_stack_bytes : nullptr);
 #endif
