@@ -82,6 +82,12 @@ std::string doubt_about(const JsonField& field, const Point& point,
         "group, or cut off from the gradient, so the rate is not that of the whole stack.",
         layers, 100 * share->number());
   }
+  if (const auto is_cut = field.optional("gradient_is_cut"); is_cut && is_cut->boolean()) {
+    return fmt::format(
+        "At {}, the gradient is cut off inside the stack, as by detach or no_grad, so the rate is "
+        "not that of the whole stack.",
+        layers);
+  }
   const std::optional<JsonField> larger = field.optional("larger_step_trials");
   if (!larger) return {};
   std::vector<double> logs;
@@ -149,7 +155,8 @@ OutsideRates read_outside_rates(const JsonField& document, bool with_verdict) {
   for (const auto& [layers, field] : by_depth) {
     // A mistyped token_similarity would pass a collapsed stack.
     field.allow_only({"layers", "trials", "token_similarity", "encoder_token_similarity", "N", "M",
-                      "sublayers", "branch_share", "moved_share", "larger_step_trials"});
+                      "sublayers", "branch_share", "moved_share", "gradient_is_cut",
+                      "larger_step_trials"});
     rates.series.points.push_back(read_point(field, static_cast<std::int64_t>(least)));
     rates.details.push_back(read_details(field));
     const Point& point = rates.series.points.back();

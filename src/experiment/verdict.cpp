@@ -59,6 +59,23 @@ std::string saturation_of(const FitSample& sample, std::optional<double> learnin
       move);
 }
 
+/// A rate that falls and then rises has a flat line through it, and the deep end is what matters.
+std::string late_growth_of(const std::vector<Point>& points, const FitSample& whole) {
+  FitSample deep;
+  for (const Point& point : points) {
+    const std::int64_t depth = point.model.depth();
+    if (!point.in_fit || depth * depth < whole.shallowest * whole.deepest) continue;
+    for (const auto& trial : point.trials) deep.add(point, trial.value().rate);
+  }
+  if (deep.shallowest == deep.deepest) return {};
+  const std::optional<LineFit> fit = fit_line(deep.log_sublayers, deep.log_rates);
+  if (!fit || fit->interval.low <= slope_threshold) return {};
+  return fmt::format(
+      "The whole ladder is flat, but from {} to {} layers the slope is {:+.2f}. Add deeper "
+      "--depths.",
+      deep.shallowest, deep.deepest, fit->slope);
+}
+
 /// The multipliers are not trained, so only far larger weights can make up for them.
 std::string muting_of(const Series& series) {
   for (const Point& point : series.points) {
@@ -169,6 +186,8 @@ Judgement judge(const std::vector<Point>& points, std::optional<double> learning
         slope_threshold);
   } else if (!saturation.empty()) {
     judgement.note = saturation;
+  } else if (const std::string growth = late_growth_of(points, sample); !growth.empty()) {
+    judgement.note = growth;
   } else {
     judgement.verdict = Verdict::bounded;
     if (fit->slope < vanishing_slope) {

@@ -97,6 +97,9 @@ def ladder(slope, **more):
     return [{"layers": n, "trials": [0.99 * n**slope, 1.01 * n**slope], **more} for n in rungs]
 
 
+VALLEY = [{"layers": 6 << i, "trials": [rate] * 16} for i, rate in enumerate([10, 3, 1, 2, 4])]
+
+
 @pytest.mark.parametrize(
     ("points", "code", "words"),
     [
@@ -108,6 +111,8 @@ def ladder(slope, **more):
         (ladder(0, token_similarity=[0.99, 0.97]), 3, "collapsed"),
         (ladder(0, branch_share=0.001), 3, "may not learn"),
         (ladder(0, moved_share=0.25), 3, "only 25% of the sublayers"),
+        (ladder(0, gradient_is_cut=True), 3, "cut off inside"),
+        (VALLEY, 3, "from 24 to 96 layers the slope is +1.00"),
         (ladder(0, larger_step_trials=[None, None]), 3, "blew up"),
         (ladder(0, larger_step_trials=[0.5]), 3, "not smooth"),
         (ladder(0, trials=[0, 0]), 3, "did not move"),
