@@ -81,14 +81,79 @@ def test_a_graph_of_the_stock_model_is_not_reused():
     assert type(model[1].f[2]) is nn.Linear
 
 
-def test_a_shared_gain_with_two_multipliers_is_not_folded():
-    model = nameless(4, pre_norm)
+def tie_two_gains(model):
     model[7].n.weight = model[0].n.weight
-    dn.apply(model, tokens(), scheme="lns")
+
+
+def tie_a_gain_to_the_last_norm(model):
+    model.append(nn.LayerNorm(64))
+    model[8].weight = model[7].n.weight
+
+
+def use_a_matrix_twice(model):
+    model[1].f.forward = lambda x: model[1].f[0](x).relu() @ model[1].f[0].weight
+
+
+def share_memory(model):
+    model[1].f[2].weight = nn.Parameter(model[1].f[0].weight.data.T)
+
+
+@pytest.mark.parametrize(
+    ("tie", "settings"),
+    [
+        (tie_two_gains, {"scheme": "lns"}),
+        (tie_a_gain_to_the_last_norm, {"scheme": "lns"}),
+        (use_a_matrix_twice, {"scheme": "completep", "base_layers": 2}),
+        (share_memory, {"scheme": "completep", "base_layers": 2}),
+    ],
+)
+def test_a_weight_with_two_multipliers_is_not_folded(tie, settings):
+    model = nameless(4, pre_norm)
+    tie(model)
+    dn.apply(model, tokens(), **settings)
     wanted = model(tokens())
     with pytest.raises(deepnorm.InputError, match="cannot be folded"):
         dn.fold(model)
     assert torch.equal(model(tokens()), wanted)
+
+
+def test_a_computed_weight_loads_and_is_not_folded():
+    model = nameless(2, alpha=1)
+    dn.apply(model, tokens())
+    nn.utils.parametrizations.weight_norm(model[1].f[2])
+    model.load_state_dict(model.state_dict())
+    with pytest.raises(deepnorm.InputError, match="weight is computed"):
+        dn.fold(model)
+
+
+def test_a_state_dict_from_before_fold_keeps_its_function():
+    model, resumed = nameless(2, alpha=1), nameless(2, alpha=1)
+    dn.apply(model, tokens())
+    dn.apply(resumed, tokens())
+    wanted, state = model(tokens()), model.state_dict()
+    dn.fold(model)
+    resumed.load_state_dict(state)
+    torch.testing.assert_close(resumed(tokens()), wanted)
+
+
+def test_a_model_that_is_converted_in_inference_mode_trains():
+    model = nameless(2, alpha=1)
+    with torch.inference_mode():
+        dn.apply(model, tokens())
+        assert dn.audit(model, tokens())["verdict"] == "pass"
+    model(tokens()).square().sum().backward()
+    assert model[0].f.p.weight.grad.any()
+
+
+def test_autocast_keeps_no_old_weights():
+    model = nameless(2, alpha=1)
+    for change in (lambda: dn.apply(model, tokens())), (lambda: dn.fold(model)):
+        with torch.autocast("cpu"):
+            model(tokens())
+            change()
+            inside = model(tokens())
+        with torch.autocast("cpu"):
+            assert torch.equal(model(tokens()), inside)
 
 
 def test_a_multiplier_beside_its_weights_is_required_too():

@@ -2,6 +2,7 @@
 
 import copy
 import random
+from functools import partial
 
 import deepnorm.torch as dn
 import pytest
@@ -46,6 +47,11 @@ RIGHT = {
     "bernoulli": lambda b, x: b.n(b.k * x + b.f(x) * torch.full_like(x, 0.7).bernoulli() / 0.7),
     "a wide clamp": lambda b, x: b.n((b.k * x + b.f(x)).clamp(-6e4, 6e4)),
     "transposed": lambda b, x: b.n((b.k * x.mT + b.f(x).mT).mT),
+    "flattened": lambda b, x: (
+        b.n((b.k * x.transpose(0, 1) + b.f(x).transpose(0, 1)).flatten(0, 1))
+        .view(5, 2, WIDTH)
+        .transpose(0, 1)
+    ),
     "checkpointed": lambda b, x: b.n(
         b.k * x + torch.utils.checkpoint.checkpoint(b.f, x, use_reentrant=False)
     ),
@@ -94,6 +100,8 @@ UNREADABLE = {
     "all masked": lambda b, x: b.n(b.k * x + b.f(x).masked_fill(torch.tensor(True), 0)),
     "added twice": lambda b, x: b.n(b.k * x + (y := b.f(x)) + y),
     "a rolled skip": lambda b, x: b.n(b.k * x.roll(1, 1) + b.f(x)),
+    "a scrambled skip": lambda b, x: b.n(b.k * x.mT.reshape(x.shape) + b.f(x)),
+    "scrambled tokens": lambda b, x: b.n((b.k * x + b.f(x)).transpose(0, 1).reshape(x.shape)),
     "a norm over tokens": lambda b, x: (y := b.k * x + b.f(x)) / y.std(1, keepdim=True),
     "a hidden kernel": lambda b, x: b.n(b.k * x + torch.from_numpy(b.f(x).detach().numpy())),
 }
@@ -122,18 +130,71 @@ NORMS = {
 }
 
 
-@pytest.mark.parametrize("form", NORMS)
-def test_norms_written_by_hand(form):
+def written_norm(formula):
     class Gadget(nn.Module):
         def __init__(self, width):
             super().__init__()
             self.z = nn.Parameter(torch.ones(width))
 
         def forward(self, x):
-            return NORMS[form](x, self.z)
+            return formula(x, self.z)
 
-    audit = dn.audit(nameless(4, norm=Gadget), tokens())
+    return Gadget
+
+
+@pytest.mark.parametrize("form", NORMS)
+def test_norms_written_by_hand(form):
+    audit = dn.audit(nameless(4, norm=written_norm(NORMS[form])), tokens())
     assert audit["verdict"] == "pass", audit
+
+
+@pytest.mark.parametrize(("eps", "verdict"), [(1e-3, "pass"), (WIDTH, "inconclusive")])
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda x, g, eps: functional.layer_norm(x, [WIDTH], g, eps=eps),
+        lambda x, g, eps: functional.rms_norm(x, [WIDTH], g, eps),
+        lambda x, g, eps: g * x / (eps + x.std(-1, keepdim=True)),
+        lambda x, g, eps: g * x * (x.square().mean(-1, keepdim=True) + eps).rsqrt(),
+        lambda x, g, eps: functional.normalize(x, dim=-1, eps=eps) * WIDTH**0.5 * g,
+    ],
+)
+def test_a_large_epsilon_is_no_pass(formula, eps, verdict):
+    audit = dn.audit(nameless(4, norm=written_norm(partial(formula, eps=eps))), tokens())
+    assert audit["verdict"] == verdict and ("epsilon" in str(audit)) == (verdict != "pass")
+
+
+def attention_with(mix):
+    def rule(b, x):
+        v, q, k = b.f.p(x).unflatten(-1, (2, 3, -1)).permute(3, 0, 2, 1, 4)
+        return b.n(b.k * x + b.f.r(mix(q @ k.mT / 32**0.5, v).transpose(1, 2).flatten(2)))
+
+    return rule
+
+
+@pytest.mark.parametrize(
+    ("rule", "is_cut"),
+    [
+        (lambda b, x: b.n(torch.no_grad()(torch.mul)(x, b.k) + b.f(x)), True),
+        (lambda b, x: b.n(torch.addcmul(b.f(x), x.data, torch.tensor(b.k))), True),
+        (attention_with(lambda scores, v: scores.softmax(-1) @ v.detach()), True),
+        (attention_with(lambda scores, v: scores.softmax(-1).detach() @ v), True),
+        (attention_with(lambda scores, v: torch.no_grad()(torch.softmax)(scores, -1) @ v), True),
+        (attention_with(lambda s, v: (s - s.amax(-1, True).detach()).softmax(-1) @ v), False),
+    ],
+)
+def test_a_gradient_that_is_cut_on_one_path(rule, is_cut):
+    model = nameless(4)
+    model[2].rule = rule
+    audit = dn.audit(model, tokens())
+    assert audit["verdict"] == ("inconclusive" if is_cut else "pass")
+    assert ("gradient is cut off" in " ".join(str(audit).split())) == is_cut
+
+
+def test_spectral_norm_has_no_known_role():
+    model = nameless(4)
+    nn.utils.parametrizations.spectral_norm(model[1].f[2])
+    assert dn.audit(model, tokens())["verdict"] == "inconclusive"
 
 
 def test_mistakes_in_the_weights():

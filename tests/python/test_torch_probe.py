@@ -104,6 +104,21 @@ def test_a_step_that_misses_the_layers_is_no_pass():
     assert result["verdict"] == "inconclusive" and "frozen, in no group" in result["note"]
 
 
+def test_a_skip_without_a_gradient_is_no_pass():
+    def make(layers):
+        model = nameless(layers, lambda b, x: b.n(torch.no_grad()(torch.mul)(x, b.k) + b.f(x)))
+        return model, torch.optim.SGD(model.parameters())
+
+    result = dn.verify(make, tokens(), depths=[1, 8], trials=2)["results"][0]
+    assert result["verdict"] == "inconclusive" and "gradient is cut off" in result["note"]
+
+
+def test_an_optimizer_that_needs_a_closure_is_refused():
+    model = nameless(1)
+    with pytest.raises(deepnorm.InputError, match="LBFGS needs a closure"):
+        dn.measure(model, torch.optim.LBFGS(model.parameters()), tokens())
+
+
 @pytest.mark.parametrize("form", ["closure", "reentrant"])
 def test_wrapped_blocks_have_the_plain_rate(form):
     model, example = torch.nn.Sequential(torch.nn.Linear(64, 64), nameless(3)), tokens()

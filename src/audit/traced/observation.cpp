@@ -6,6 +6,7 @@
 #include <map>
 
 #include "audit/base_init.hpp"
+#include "deepnorm/check.hpp"
 #include "formats/scheme_json.hpp"
 #include "support/lists.hpp"
 #include "support/text.hpp"
@@ -160,7 +161,7 @@ void read_puzzles(const JsonField& list, Observation& seen) {
        "The branch's input passes through a norm and an operation that is not known"},
       {"no_gradient", "The gradient is cut off, as by detach or no_grad"},
       {"other_axis", "A norm is not over each token's features"},
-      {"reordered_stream", "The residual stream is put in another order than the branch's output"},
+      {"reordered_stream", "The residual stream's values are put in another order"},
       {"inner_factor",
        "A multiplier inside the branch, as on a router's weights or before the activation, changes "
        "what beta does"},
@@ -175,6 +176,24 @@ void read_puzzles(const JsonField& list, Observation& seen) {
     (cause == "inner_factor" ? seen.inner_factors : seen.puzzles.emplace_back()) =
         fmt::format("{}, in {}.", meanings.at(cause), some_of(names));
   }
+}
+
+/// Between norms on the sum, the stream settles at a mean square of 1 − ε, and dies if ε is over 1.
+void look_for_large_epsilon(const JsonField& stacks, Observation& seen) {
+  std::vector<std::string> modules;
+  double largest = 0;
+  for (const JsonField& stack : stacks.items()) {
+    for (const JsonField& sublayer : stack["sublayers"].items()) {
+      const double epsilon = sublayer["epsilon"].number();
+      if (epsilon > 2 * check_tolerance) modules.push_back(sublayer["module"].text());
+      largest = std::max(largest, epsilon);
+    }
+  }
+  if (modules.empty()) return;
+  seen.puzzles.push_back(fmt::format(
+      "A norm's epsilon is as large as {:g}, so it shrinks its input and does not normalize it, in "
+      "{}. LayerNorm's second argument is epsilon.",
+      largest, some_of(modules)));
 }
 
 template <class Test>
@@ -199,6 +218,7 @@ Observation read_observation(const JsonField& document) {
     seen.tensors.push_back(read_tensor(field, seen));
   add_fused_rows(seen.tensors);
   read_puzzles(document["puzzles"], seen);
+  look_for_large_epsilon(document["stacks"], seen);
   return seen;
 }
 

@@ -62,15 +62,17 @@ def apply(
         "torch.apply", settings | {"scheme": scheme, "base_layers": base_layers}, (), seen
     )
     factors = _multipliers.factors(sites, result.pop("corrections"))
-    with torch.no_grad():
+    unfoldable = _multipliers.other_matrices(reading)
+    with torch.inference_mode(False), torch.no_grad():
         for site, factor in factors.items():
-            _multipliers.multiply(model, site, factor)
+            _multipliers.multiply(model, site, factor, unfoldable)
         for name, factor in result["embedding_factors"].items():
             model.get_parameter(name).mul_(factor)
         for tensor, draw in zip(seen["tensors"], result.pop("draws"), strict=True):
             parameter = model.get_parameter(tensor["name"])
             for view in views_of(parameter, tensor["axis"], tensor["rows"]) if draw else ():
                 view.normal_(draw["mean"], draw["std"])
+    torch.clear_autocast_cache()  # It holds copies of the old weights.
     return result
 
 
@@ -80,6 +82,7 @@ def fold(model: Model) -> Model:
     The output stays the same, but steps do not: fold after training.
     """
     _multipliers.fold(unwrapped(model))
+    torch.clear_autocast_cache()
     return model
 
 
@@ -127,7 +130,9 @@ def audit(
     """
     model = unwrapped(model)
     seen = observation(model, read(trace(model, example)), measured=weights)
-    seen["training"] = observation(model, read(trace(model, example, training=True)))
+    seen["training"] = observation(
+        model, read(trace(model, example, training=True, gradients=True))
+    )
     bypassed = bypassed_parameters(model, example)
     for tensor in seen["tensors"]:
         for stack, index in tensor["places"] if tensor["name"] in bypassed else ():

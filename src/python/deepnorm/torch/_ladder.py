@@ -70,6 +70,8 @@ def ladder(
                     if len(reading.trace.nodes) <= operations:
                         raise InputError(f"make({layers}) is no deeper than the model before it.")
                     operations = len(reading.trace.nodes)
+                    puzzles = read(trace(model, example, model.training, gradients=True)).puzzles
+                    is_cut = any(cause == "no_gradient" for cause, _ in puzzles)
                 # One rate for the whole ladder, so that a rate that falls with depth counts.
                 rate = rate or max(
                     own / (group.get("lr_multiplier") or 1)
@@ -81,7 +83,7 @@ def ladder(
                 measured.append(trial(model, optimizers, example, reading, loss, own_seed + 1))
                 done += layers
                 show(done / (trials * sum(depths)))
-            points.append(_point(layers, found, measured, rate))
+            points.append(_point(layers, found, measured, rate) | {"gradient_is_cut": is_cut})
     watched = "the last stack's output" if stack_ends(reading) else "the model's output"
     about = (
         f"{' and '.join(type(each).__name__ for each in optimizers)} at lr {rate:g}, on {watched}"

@@ -2,10 +2,11 @@
 
 import math
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -15,8 +16,8 @@ from ._branch import Reader
 from ._reading import Reading, Sublayer
 from ._rows import product_at
 from ._steps import Steps, gain_of
-from ._stream import terms_of
-from ._trace import Node
+from ._stream import live_nodes, terms_of
+from ._trace import Node, storage_of
 
 #: A buffer, so that it is in every checkpoint, and a model that lacks it refuses to load one.
 BUFFER = "deepnorm_multiplier"
@@ -47,7 +48,14 @@ def _require_multiplier(
     loaded = {p for name, p in module.named_parameters() if prefix + name in state}
     for name, part in module.named_modules(prefix=prefix.rstrip(".")):
         key = f"{name}.{BUFFER}".lstrip(".")
-        weights = {owner.get_parameter(own) for owner, own, _ in getattr(part, FOLDS, ())}
+        weights = {
+            weight
+            for owner, own, _ in getattr(part, FOLDS, ())
+            # Pruning and weight norm store a weight under other names.
+            for weight in (
+                [getattr(owner, own)] if own in owner._parameters else owner.parameters()
+            )
+        }
         if key not in state and weights & loaded:
             rest[-1].append(
                 f"The checkpoint has no {key}: its weights are folded, or were not trained with "
@@ -186,7 +194,15 @@ def factors(
     }
 
 
-def multiply(model: nn.Module, site: Site, factor: float) -> None:
+def other_matrices(reading: Reading) -> set[str]:
+    """Those that are used other than at the end of a branch."""
+    readers = (sublayer.reader for stack in reading.stacks for sublayer in stack.sublayers)
+    last = {branch.last.node for reader in readers for branch in reader.branches}
+    products = (product_at(node) for node in live_nodes(reading.trace) if node not in last)
+    return {name for product in products if product for name in product.weight.parameters}
+
+
+def multiply(model: nn.Module, site: Site, factor: float, unfoldable: set[str]) -> None:
     module = model.get_submodule(site.module)
     if BUFFER in module._buffers:
         getattr(module, BUFFER).mul_(factor)
@@ -197,7 +213,7 @@ def multiply(model: nn.Module, site: Site, factor: float) -> None:
         path, _, key = name.rpartition(".")
         offset = 0 if gain is None else round(gain - float(like.float().mean()))  # The 1 of 1 + w.
         # Found through its module, since loading and casting may replace a parameter.
-        folds.append((model.get_submodule(path), key, offset))
+        folds.append((model.get_submodule(path), key, None if name in unfoldable else offset))
     setattr(module, FOLDS, folds)
     dtype = torch.promote_types(like.dtype, torch.float32)
     module.register_buffer(BUFFER, torch.tensor(factor, dtype=dtype, device=like.device))
@@ -210,21 +226,51 @@ def multiply(model: nn.Module, site: Site, factor: float) -> None:
     holder.register_load_state_dict_pre_hook(_require_multiplier)
 
 
-@torch.no_grad()
-def fold(model: nn.Module) -> None:
+def _overlaps(a: Tensor, b: Tensor) -> bool:
+    def end(tensor: Tensor) -> int:
+        last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+        return tensor.data_ptr() + (last + 1) * tensor.element_size()
+
+    return a.data_ptr() < end(b) and b.data_ptr() < end(a)
+
+
+def _changes(model: nn.Module) -> dict[Tensor, tuple[float, int]]:
+    """The factor and the offset that each parameter takes, if that keeps the model's function."""
+
+    def refuse(name: str, reason: str) -> NoReturn:
+        raise InputError(f"{name!r} cannot be folded: {reason}. Nothing is changed.")
+
     changes: dict[Tensor, tuple[float, int]] = {}
+    folded = set()
     for name, module in model.named_modules():
         for owner, key, offset in getattr(module, FOLDS, ()):
+            if key not in owner._parameters:
+                refuse(name, f"its {key} is computed, as by weight norm or pruning. Remove that")
+            if offset is None:
+                refuse(name, f"its {key} is also used without the multiplier. Untie them")
             change = float(getattr(module, BUFFER)), offset
             if changes.setdefault(owner.get_parameter(key), change) != change:
-                raise InputError(
-                    f"{name!r} shares its {key} with a module that has another multiplier, so it "
-                    "cannot be folded. Nothing is changed. Untie them first."
-                )
-    for parameter, (factor, offset) in changes.items():
+                refuse(name, f"its {key} is also used with another multiplier. Untie them")
+            folded.add((owner, key))
+    by_storage = defaultdict(list)
+    for parameter, (factor, _) in changes.items():
+        if factor != 1:
+            by_storage[storage_of(parameter)].append(parameter)
+    for name, module in model.named_modules():
+        for key, own in module.named_parameters(recurse=False, remove_duplicate=False):
+            for scaled in by_storage[storage_of(own)]:
+                if _overlaps(own, scaled) and not (own is scaled and (module, key) in folded):
+                    refuse(name, f"its {key} is tied to a weight that is scaled. Untie them")
+    return changes
+
+
+@torch.no_grad()
+def fold(model: nn.Module) -> None:
+    for parameter, (factor, offset) in _changes(model).items():
         parameter.mul_(factor).add_(offset * (factor - 1))
     for module in model.modules():
         if BUFFER in module._buffers:
+            getattr(module, BUFFER).fill_(1)  # An earlier state_dict shares it, as it does weights.
             delattr(module, BUFFER)
             delattr(module, FOLDS)
             if type(module) is _marked(stock := type(module).__bases__[0]):

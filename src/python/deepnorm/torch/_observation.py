@@ -63,6 +63,7 @@ def _sublayer(sublayer: Sublayer) -> Document:
         "alpha": _known(sublayer.alpha),
         "branch_multiplier": _known(sublayer.branch),
         "input_multiplier": _known(sublayer.input),
+        "epsilon": sublayer.epsilon,
         "causal": softmax.is_causal if softmax else None,
         "head_size": values.shape[-1] if values else 0,
         "qk_norm": any(branch.norms & {"query", "key"} for branch in branches),

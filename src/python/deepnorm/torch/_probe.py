@@ -1,6 +1,7 @@
 """How far one step of the user's optimizer moves their model's output."""
 
 import copy
+import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
@@ -257,6 +258,10 @@ def trial(
     own = set(model.parameters())
     if not any(p in own for each in optimizers for g in each.param_groups for p in g["params"]):
         raise InputError("the optimizer holds none of the model's parameters.")
+    for each in optimizers:
+        closure = inspect.signature(each.step).parameters.get("closure")
+        if closure and closure.default is closure.empty:
+            raise InputError(f"{type(each).__name__} needs a closure, so it has no single step.")
     full_precision = torch.autocast(next(model.parameters()).device.type, enabled=False)
     with model_kept(model), random_state_kept(seed), torch.enable_grad(), full_precision:
         twin = _Twin(model, example, reading, seed)

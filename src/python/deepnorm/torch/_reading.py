@@ -7,12 +7,11 @@ import os
 from dataclasses import dataclass, field
 
 from ._branch import Branch, Reader, Use, agreed, uses_of_step
+from ._faults import faults_of
 from ._rows import factors_of, product_at
 from ._steps import Passage, Steps, passage
 from ._stream import Addition, chains, live_nodes
 from ._trace import SOFTMAXES, Node, Trace, attention_operands
-
-REORDERS = {"roll", "flip", "index", "index_select", "gather"}
 
 
 @dataclass
@@ -32,6 +31,8 @@ class Sublayer:
     uses: list[Use]
     #: What could not be worked out.
     puzzles: list[str] = field(default_factory=list)
+    #: The largest of its norms'.
+    epsilon: float = 0
 
     @property
     def addition(self) -> Addition:
@@ -157,19 +158,6 @@ def _last_norm(end: Node, live: list[Node], steps: Steps) -> Node:
     return last
 
 
-def _faults_on_the_way(sublayer: Sublayer, link: list[Node], steps: Steps) -> list[str]:
-    """Steps that leave a forward pass's size as it is, and are still not what the scheme means."""
-    addition = sublayer.addition
-    stream = [*link, *addition.skip - {addition.fork}]
-    heads = [node for entry in sublayer.entries for node, _ in steps.line(entry, addition.fork)]
-    faults = ["reordered_stream"] if any(node.name in REORDERS for node in stream) else []
-    if any(node.name == "detach" for node in (*stream, *heads, *sublayer.reader.tail_nodes)):
-        faults.append("no_gradient")
-    widths = {0, *(branch.last.rows for branch in sublayer.reader.branches)}
-    spans = {step.span for node in (*link, *heads) if (step := steps[node])}
-    return faults + (["other_axis"] if len(widths) > 1 and spans - widths else [])
-
-
 def _stack(sublayers: list[Sublayer], live: list[Node], steps: Steps) -> Stack:
     output = _last_norm(sublayers[-1].addition.end, live, steps)
     for i, sublayer in enumerate(sublayers):
@@ -177,9 +165,10 @@ def _stack(sublayers: list[Sublayer], live: list[Node], steps: Steps) -> Stack:
         above = sublayers[i + 1] if i + 1 < len(sublayers) else None
         top = above.addition.fork if above else output
         link = passage(steps, top, end)
-        sublayer.puzzles += _faults_on_the_way(
-            sublayer, [n for n, _ in steps.line(top, end)], steps
-        )
+        linking = [node for node, _ in steps.line(top, end)]
+        sublayer.puzzles += faults_of(sublayer.reader, sublayer.entries, linking)
+        own_steps = (steps[node] for node in (*linking, *sublayer.addition.nodes))
+        sublayer.epsilon = max((step.epsilon for step in own_steps if step), default=0)
         if above:
             above.alpha *= link.factor
             above.input *= 1 if "input" in above.sites else link.factor

@@ -12,6 +12,8 @@ from ._trace import Node, is_product
 Ranges = tuple[tuple[int, int], ...]
 VIEWS = {"view", "_unsafe_view", "t", "transpose", "permute", "expand", "squeeze", "unsqueeze"}
 VIEWS |= {"slice", "select", "split", "split_with_sizes", "unbind", "alias", "detach"}
+#: Moves that keep each value in its place, and that autograd cannot be asked about.
+UNDIFFERENTIATED = {"copy", "_to_copy", "lift_fresh", "detach"}
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ def product_at(node: Node) -> Product | None:
 
 def mask_before(node: Node, mask: Tensor | None, operand: Node) -> Tensor | None:
     """The operand's values that reach those of the node under `mask`. None stands for all."""
-    if node.name in MOVES and node.op and node.name not in ("copy", "_to_copy", "lift_fresh"):
+    if node.name in MOVES and node.op and node.name not in UNDIFFERENTIATED:
         is_whole = mask is None and operand.size == node.size
         return None if is_whole else _pulled_back(node, mask, operand)
     if mask is None or len(operand.shape) > len(node.shape):
@@ -84,6 +86,7 @@ def mask_before(node: Node, mask: Tensor | None, operand: Node) -> Tensor | None
     return mask.expand(torch.broadcast_shapes(operand.shape, node.shape)).sum_to_size(operand.shape)
 
 
+@torch.inference_mode(False)
 def _pulled_back(node: Node, mask: Tensor | None, operand: Node) -> Tensor | None:
     """Autograd knows how each move sends values back."""
     if node.name in ("view_as_complex", "view_as_real"):

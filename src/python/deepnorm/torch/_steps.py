@@ -34,6 +34,7 @@ class Step:
     addend: Node | None = None
     #: How many values a norm takes together; 0 if that is not known.
     span: int = 0
+    epsilon: float = 0
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ class _Size:
     coefficient: float = 1
     has_spread: bool = False
     gain: Node | None = None
+    #: The largest constant that was added to a spread, or that bounds it from below.
+    epsilon: float = 0
 
 
 def value_of(operand: object) -> float:
@@ -91,6 +94,7 @@ def _size(node: object, x: Node, depth: int = 0) -> _Size | None:
             a.coefficient * b.coefficient**sign * terms,
             a.has_spread or b.has_spread or (name == "bmm" and node.size < x.size),
             a.gain or b.gain,
+            max(a.epsilon, b.epsilon),
         )
     power = POWERS.get(name, args.get("exponent") if name == "pow" else None)
     if name in ("var", "var_mean") and node.index == 0:
@@ -109,6 +113,9 @@ def _size(node: object, x: Node, depth: int = 0) -> _Size | None:
         )
     if name in ("add", "sub", "maximum", "abs") or name in MOVES or name in GUARDS:
         others = [_size(other, x, depth + 1) for other in active[1:]]
+        floor = value_of(args.get("other", args.get("min")))
+        if first.has_spread and floor > 0 and first.coefficient > 0:
+            first = replace(first, epsilon=max(first.epsilon, floor / first.coefficient))
         return first if all(other and other.degree == first.degree for other in others) else None
     return None
 
@@ -143,7 +150,7 @@ class Steps:
             span = math.prod(args.get("normalized_shape", [0]))
             if "batch_norm" in name:
                 span = node.size // node.shape[1]
-            return Step("norm", node.inputs[0], 1, weight, bias, span)
+            return Step("norm", node.inputs[0], 1, weight, bias, span, args.get("eps") or 0)
         if name in ("mul", "div", "add", "sub"):
             return self._arithmetic(node)
         if (
@@ -208,7 +215,8 @@ class Steps:
             size = _size(node, x)
             if size and size.has_spread and abs(size.degree) < 1e-9:
                 span = x.size // small.stored_size if small.stored_size < x.size else 0
-                return Step("norm", self._uncentred(x), size.coefficient, size.gain, span=span)
+                source = self._uncentred(x)
+                return Step("norm", source, size.coefficient, size.gain, None, span, size.epsilon)
             sources = [operand for operand in x.inputs if operand.is_active]
             if not sources or not (x.name in ("sub", "mul") or x.name in MOVES):
                 break

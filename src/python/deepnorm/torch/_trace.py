@@ -63,6 +63,10 @@ class Node:
     chance: Chance | None = None
     #: A guard that lets its input through.
     is_idle_guard: bool = False
+    #: Whether it, or a tensor behind it, takes a gradient.
+    follows_gradient: bool = False
+    #: Whether it was used where it should have passed that gradient back, and could not.
+    loses_gradient: bool = False
     #: Its length, if a module was called with it.
     norm: Tensor | None = None
     #: The modules that returned it, from the innermost.
@@ -151,7 +155,7 @@ class _Recorder(TorchDispatchMode):
         self._undo = undo
         self._known: dict[int, tuple[weakref.ref[Tensor], Node]] = {}
         self._last_write: dict[int, Node] = {}
-        self._unsaved = {_storage(p): p for p in model.parameters()}
+        self._unsaved = {storage_of(p): p for p in model.parameters()}
         self._names = {_place(p): name for name, p in model.named_parameters()}
 
     def add(self, tensor: Tensor, **fields: Any) -> Node:
@@ -171,7 +175,7 @@ class _Recorder(TorchDispatchMode):
         if reference is None or node is None or reference() is not tensor:
             name = self._names.get(_place(tensor))
             return self.add(tensor, parameters=frozenset([name] if name else []))
-        write = self._last_write.get(_storage(tensor))
+        write = self._last_write.get(storage_of(tensor))
         if write is None or write.id <= node.id:
             return node
         # It was changed through another view of its memory.
@@ -201,16 +205,19 @@ class _Recorder(TorchDispatchMode):
             self._keep_weights(args[0])
         if name in _SPELLED_OUT and "out" not in kwargs:
             if name != "addmm" or self.node_of(args[0]).is_active or kwargs:
-                with self:
+                self._note_gradients(args)
+                with self, torch.no_grad():  # Autograd has seen the whole operation already.
                     result = _SPELLED_OUT[name](*args, **kwargs)
                     return args[0].copy_(result) if writes else result
         given = dict(zip(names or map(str, range(len(args))), args, strict=False)) | kwargs
         operands = {key: self._as_nodes(value) for key, value in given.items()}
-        inputs = [node for node in _nodes_in(operands.values()) if node.is_float]
+        read = (operand for key, operand in operands.items() if key != "out")
+        inputs = [node for node in _nodes_in(read) if node.is_float]
         if name == "copy":
             inputs = [operands["src"]]
         elif _takes_only_a_shape(name):
             inputs = []
+        self._note_gradients(given if inputs else ())
         if name in ("mul", "div", "native_layer_norm") or name.endswith("_norm"):
             self._summarize(given, operands)
         guarded = _copy_of_active(given, operands) if name in GUARDS else None
@@ -226,12 +233,20 @@ class _Recorder(TorchDispatchMode):
             node.chance = None if node.is_active else chance
             node.is_idle_guard = name in GUARDS and not chance and _passes(name, guarded, tensor)
             if writes or "out" in kwargs:
-                self._last_write[_storage(tensor)] = node
+                self._last_write[storage_of(tensor)] = node
             if name in SOFTMAXES:
                 node.is_causal = _is_causal(tensor, lambda weight: weight == 0)
             elif index == 0 and attention_operands(node):
                 node.is_causal = _kernel_is_causal(given)
         return result
+
+    def _note_gradients(self, operands: object) -> None:
+        for tensor in tensors_in(operands):
+            node = self.node_of(tensor)
+            if tensor.requires_grad:
+                node.follows_gradient = True
+            elif node.follows_gradient and torch.is_grad_enabled():
+                node.loses_gradient = True
 
     def _as_nodes(self, value: Any) -> Any:
         if isinstance(value, tuple | list):
@@ -240,7 +255,7 @@ class _Recorder(TorchDispatchMode):
 
     def _keep_weights(self, written: Tensor) -> None:
         """Some forward passes rescale their own weights."""
-        if (weight := self._unsaved.pop(_storage(written), None)) is not None:
+        if (weight := self._unsaved.pop(storage_of(written), None)) is not None:
             self._undo.callback(weight.data.copy_, weight.detach().clone())
 
     def _summarize(self, given: dict[str, Any], operands: dict[str, Any]) -> None:
@@ -287,7 +302,7 @@ def _kernel_is_causal(given: dict[str, Any]) -> bool | None:
     return _is_causal(mask, lambda m: ~m if m.dtype == torch.bool else m < -1e3)
 
 
-def _storage(tensor: Tensor) -> int:
+def storage_of(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else 0
 
 
@@ -295,7 +310,7 @@ def _place(tensor: Tensor) -> tuple[int, int, torch.Size]:
     """Is the same for a parameter and its `.data`."""
     if tensor.layout != torch.strided or tensor.is_nested:
         return 0, 0, torch.Size()
-    return _storage(tensor), int(tensor.storage_offset()), tensor.shape
+    return storage_of(tensor), int(tensor.storage_offset()), tensor.shape
 
 
 def _nodes_in(values: Any) -> Iterator[Node]:
@@ -310,7 +325,7 @@ def _provenance(name: str, inputs: list[Node]) -> dict[str, Any]:
     parameters = frozenset().union(*(node.parameters for node in inputs))
     is_lookup = name in ("embedding", "_embedding_bag") or is_product(name)
     if any(node.is_active for node in inputs) or (is_lookup and parameters):
-        return {"is_active": True}
+        return {"is_active": True, "follows_gradient": any(x.follows_gradient for x in inputs)}
     return {"parameters": parameters}
 
 
@@ -328,16 +343,18 @@ def _cut_off(model: nn.Module, results: list[Tensor]) -> set[str]:
     return {name for name, p in model.named_parameters() if p.requires_grad and p not in reached}
 
 
-def trace(model: nn.Module, example: Example, training: bool = False) -> Trace:
+def trace(
+    model: nn.Module, example: Example, training: bool = False, gradients: bool = False
+) -> Trace:
     try:
-        return _trace(model, example, training, with_gradients=training)
+        return _trace(model, example, training, gradients)
     except NotImplementedError:  # On the CPU, flex_attention has no backward pass.
         return _trace(model, example, training, with_gradients=False)
 
 
 def _trace(model: nn.Module, example: Example, training: bool, with_gradients: bool) -> Trace:
-    args, kwargs = arguments(example)
     with model_kept(model), random_state_kept(0), ExitStack() as stack:
+        args, kwargs = arguments(example)
         _set_mode(model, training, stack)
         recorder = _Recorder(model, stack)
         for tensor in tensors_in((args, kwargs)):
