@@ -117,6 +117,20 @@ def test_a_weight_with_two_multipliers_is_not_folded(tie, settings):
     assert torch.equal(model(tokens()), wanted)
 
 
+def test_tied_weights_fold_under_one_multiplier_or_once_untied():
+    model = nameless(2, pre_norm)
+    model[2].f.r.weight = model[0].f.r.weight
+    head = nn.Linear(64, 64)
+    head.weight = model[0].f.r.weight
+    model = nn.Sequential(head, model)
+    dn.apply(model, tokens(), scheme="completep", base_layers=1)
+    wanted = model(tokens())
+    with pytest.raises(deepnorm.InputError, match="Untie them"):
+        dn.fold(model)
+    head.weight = nn.Parameter(head.weight.detach().clone())
+    torch.testing.assert_close(dn.fold(model)(tokens()), wanted)
+
+
 def test_a_computed_weight_loads_and_is_not_folded():
     model = nameless(2, alpha=1)
     dn.apply(model, tokens())

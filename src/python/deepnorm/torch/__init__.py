@@ -62,10 +62,10 @@ def apply(
         "torch.apply", settings | {"scheme": scheme, "base_layers": base_layers}, (), seen
     )
     factors = _multipliers.factors(sites, result.pop("corrections"))
-    unfoldable = _multipliers.other_matrices(reading)
+    owners, reused = _multipliers.owners_of(model), _multipliers.other_matrices(reading)
     with torch.inference_mode(False), torch.no_grad():
         for site, factor in factors.items():
-            _multipliers.multiply(model, site, factor, unfoldable)
+            _multipliers.multiply(model, site, factor, owners, reused)
         for name, factor in result["embedding_factors"].items():
             model.get_parameter(name).mul_(factor)
         for tensor, draw in zip(seen["tensors"], result.pop("draws"), strict=True):

@@ -202,18 +202,38 @@ def other_matrices(reading: Reading) -> set[str]:
     return {name for product in products if product for name in product.weight.parameters}
 
 
-def multiply(model: nn.Module, site: Site, factor: float, unfoldable: set[str]) -> None:
+def owners_of(model: nn.Module) -> dict[Tensor, list[str]]:
+    """A tied parameter has several names."""
+    names = defaultdict(list)
+    for path, module in model.named_modules():
+        for name, parameter in module.named_parameters(path, False, remove_duplicate=False):
+            names[parameter].append(name)
+    return names
+
+
+def _nearest(names: list[str], module: str) -> list[str]:
+    shared = [len(os.path.commonprefix([name.split("."), module.split(".")])) for name in names]
+    return [name for name, length in zip(names, shared, strict=True) if length == max(shared)]
+
+
+def multiply(
+    model: nn.Module, site: Site, factor: float, owners: dict[Tensor, list[str]], reused: set[str]
+) -> None:
     module = model.get_submodule(site.module)
     if BUFFER in module._buffers:
         getattr(module, BUFFER).mul_(factor)
         return
-    folds = []
+    folds, paths = [], [site.module.split(".")]
     for name, gain in site.folds:
         like = model.get_parameter(name)
-        path, _, key = name.rpartition(".")
+        own, *rivals = _nearest(owners[like], site.module)
+        path, _, key = own.rpartition(".")
+        paths.append(own.split(".")[:-1])
+        # fold itself sees a tie between modules, which the user can still undo.
+        is_foldable = not rivals and (len(owners[like]) > 1 or name not in reused)
         offset = 0 if gain is None else round(gain - float(like.float().mean()))  # The 1 of 1 + w.
         # Found through its module, since loading and casting may replace a parameter.
-        folds.append((model.get_submodule(path), key, None if name in unfoldable else offset))
+        folds.append((model.get_submodule(path), key, offset if is_foldable else None))
     setattr(module, FOLDS, folds)
     dtype = torch.promote_types(like.dtype, torch.float32)
     module.register_buffer(BUFFER, torch.tensor(factor, dtype=dtype, device=like.device))
@@ -221,7 +241,6 @@ def multiply(model: nn.Module, site: Site, factor: float, unfoldable: set[str]) 
     stock: type = type(module)
     module.__class__ = _marked(stock)
     # A hook sees only its own module's keys, and the weights may be beside the multiplier.
-    paths = [site.module.split("."), *(name.split(".")[:-1] for name, _ in site.folds)]
     holder = model.get_submodule(".".join(os.path.commonprefix(paths)))
     holder.register_load_state_dict_pre_hook(_require_multiplier)
 
@@ -247,7 +266,7 @@ def _changes(model: nn.Module) -> dict[Tensor, tuple[float, int]]:
             if key not in owner._parameters:
                 refuse(name, f"its {key} is computed, as by weight norm or pruning. Remove that")
             if offset is None:
-                refuse(name, f"its {key} is also used without the multiplier. Untie them")
+                refuse(name, f"its {key} also serves without the multiplier. Keep the hook")
             change = float(getattr(module, BUFFER)), offset
             if changes.setdefault(owner.get_parameter(key), change) != change:
                 refuse(name, f"its {key} is also used with another multiplier. Untie them")

@@ -147,12 +147,12 @@ _SPELLED_OUT: dict[str, Callable[..., Any]] = {
 class _Recorder(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, model: nn.Module, undo: ExitStack) -> None:
+    def __init__(self, model: nn.Module, undo: ExitStack, with_gradients: bool = False) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.nodes: list[Node] = []
         self.modules: tuple[str, ...] = ()
         self.calls: dict[str, list[Node | None]] = defaultdict(list)
-        self._undo = undo
+        self._undo, self._with_gradients = undo, with_gradients
         self._known: dict[int, tuple[weakref.ref[Tensor], Node]] = {}
         self._last_write: dict[int, Node] = {}
         self._unsaved = {storage_of(p): p for p in model.parameters()}
@@ -241,7 +241,7 @@ class _Recorder(TorchDispatchMode):
         return result
 
     def _note_gradients(self, operands: object) -> None:
-        for tensor in tensors_in(operands):
+        for tensor in tensors_in(operands) if self._with_gradients else ():
             node = self.node_of(tensor)
             if tensor.requires_grad:
                 node.follows_gradient = True
@@ -356,7 +356,7 @@ def _trace(model: nn.Module, example: Example, training: bool, with_gradients: b
     with model_kept(model), random_state_kept(0), ExitStack() as stack:
         args, kwargs = arguments(example)
         _set_mode(model, training, stack)
-        recorder = _Recorder(model, stack)
+        recorder = _Recorder(model, stack, with_gradients)
         for tensor in tensors_in((args, kwargs)):
             is_mask = bool(((tensor == 0) | (tensor == 1)).all()) and tensor.dim() <= 2
             recorder.add(tensor, is_active=tensor.is_floating_point() and not is_mask)
