@@ -27,6 +27,7 @@ SeenSublayer read_sublayer(const JsonField& field) {
       .residual = {read_norm_sites(field["norm_sites"]), field["alpha"].number_or_nan(),
                    field["branch_multiplier"].number_or_nan(),
                    field["input_multiplier"].number_or_nan()},
+      .epsilon = field["epsilon"].number(),
       .head_size = field["head_size"].whole(0, most_values),
       .has_qk_norm = is_set(field, "qk_norm"),
       .is_bypassed = is_set(field, "bypassed"),
@@ -179,14 +180,13 @@ void read_puzzles(const JsonField& list, Observation& seen) {
 }
 
 /// Between norms on the sum, the stream settles at a mean square of 1 − ε, and dies if ε is over 1.
-void look_for_large_epsilon(const JsonField& stacks, Observation& seen) {
+void look_for_large_epsilon(Observation& seen) {
   std::vector<std::string> modules;
   double largest = 0;
-  for (const JsonField& stack : stacks.items()) {
-    for (const JsonField& sublayer : stack["sublayers"].items()) {
-      const double epsilon = sublayer["epsilon"].number();
-      if (epsilon > 2 * check_tolerance) modules.push_back(sublayer["module"].text());
-      largest = std::max(largest, epsilon);
+  for (const SeenStack& stack : seen.stacks) {
+    for (const SeenSublayer& sublayer : stack.sublayers) {
+      if (sublayer.epsilon > 2 * check_tolerance) modules.push_back(sublayer.module);
+      largest = std::max(largest, sublayer.epsilon);
     }
   }
   if (modules.empty()) return;
@@ -218,7 +218,7 @@ Observation read_observation(const JsonField& document) {
     seen.tensors.push_back(read_tensor(field, seen));
   add_fused_rows(seen.tensors);
   read_puzzles(document["puzzles"], seen);
-  look_for_large_epsilon(document["stacks"], seen);
+  look_for_large_epsilon(seen);
   return seen;
 }
 

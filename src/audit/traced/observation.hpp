@@ -25,6 +25,8 @@ struct SeenSublayer {
   /// As in a pattern, or "other" for a branch that mixes tokens without softmax attention.
   std::vector<std::string> branches{};
   Residual residual{};
+  /// The largest of its norms'.
+  double epsilon = 0;
   /// From 0.
   std::int64_t layer = 0;
   /// 0 without attention.

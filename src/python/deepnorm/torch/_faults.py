@@ -25,7 +25,7 @@ def _is_scrambled(reader: Reader, link: list[Node]) -> bool:
         return False
     moved = labels = (torch.arange(path[0].size) % LABELS).float().view(shape)
     for node, source in itertools.pairwise(path):
-        if (earlier := mask_before(node, moved, source)) is None or earlier.shape != source.shape:
+        if (earlier := mask_before(node, moved, source)) is None:
             return False
         moved = earlier
     # Two axes of one size may have changed places.
