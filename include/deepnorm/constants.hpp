@@ -48,18 +48,21 @@ struct Run {
   bool operator==(const Run&) const = default;
 };
 
-/// All that a recipe sets in one stack. The sites and multipliers are those of its top run, which
-/// in most schemes is the whole stack.
+/// All that a recipe sets in one stack.
 struct StackConstants {
   std::int64_t layers = 0;
   std::int64_t sublayers = 0;
-  Placement placement = Placement::post;
-  bool inner_norm = false;
+  /// The whole stack, from the input up. Most schemes have one, and the list does not grow with the
+  /// depth.
+  std::vector<Run> runs{Run{}};
+  /// The paper's α, for reading beside beta(). It is top().alpha, and nothing is built from it.
   double alpha = 1;
-  double branch_multiplier = 1;
   /// Before any factor that depends on the layer: see gain_at.
   PerRole<double> gain = PerRole<double>::filled(1);
+  /// In layer l of L, counted from 1, a gain is also multiplied by (L − l + 1) to the first of these
+  /// powers, and by l to the second.
   double layer_power = 0;
+  PerRole<double> gain_layer_power{};
   /// C·β_d²/α_d for the encoder of an encoder-decoder; otherwise 1.
   double coupling = 1;
   /// The stack's share of the bound on an SGD step, K·2β²/α² times the coupling. Empty where the
@@ -69,15 +72,8 @@ struct StackConstants {
   PerOptimizer<PerGroup<double>> lr_multiplier =
       PerOptimizer<PerGroup<double>>::filled(PerGroup<double>::filled(1));
   PerGroup<double> adam_epsilon = PerGroup<double>::filled(1e-8);
-  std::optional<NormSites> norm_sites{};
-  double input_multiplier = 1;
-  std::vector<Run> lower_runs{};
-  LayerPowers layer_powers{};
-  /// Likewise for the gains.
-  PerRole<double> gain_layer_power{};
 
-  /// The whole stack, from the input up. The list does not grow with the depth.
-  [[nodiscard]] std::vector<Run> runs() const;
+  [[nodiscard]] const Run& top() const { return runs.back(); }
   /// The gain of the value matrices.
   [[nodiscard]] double beta() const { return gain[Role::value]; }
   /// The gain in `layer`, counted from 0 at the input.
@@ -99,7 +95,8 @@ Constants derive(const Model& model, const Recipe& recipe = {});
 
 /// The same stack in the language of µP: α and every gain are 1, and the branch multiplier, the
 /// learning rates and the εs carry the scaling. The two are the same function and take the same
-/// steps if the activation is ReLU. Throws InputError if there is no such form.
+/// steps if the activation is ReLU, except that under LAMB the biases' multipliers hold for the first
+/// step alone. Throws InputError if there is no such form.
 StackConstants mup_form(const Stack& stack, const StackConstants& constants);
 
 /// The standard deviation of a Xavier-initialized matrix at gain 1.

@@ -9,20 +9,6 @@
 
 namespace deepnorm {
 
-/// The sizes of one stack's matrices. Unlike a Shape, heads · head_size need not be the width.
-struct Sizes {
-  std::int64_t width = 0;
-  std::int64_t ffn = 0;
-  std::int64_t heads = 0;
-  /// Key and value heads: fewer than `heads` if they are grouped.
-  std::int64_t kv_heads = 0;
-  std::int64_t head_size = 0;
-  /// The feed-forward branch has a gate matrix, as SwiGLU has.
-  bool gated = false;
-
-  bool operator==(const Sizes&) const = default;
-};
-
 /// A weight matrix, or one slice of a fused one, and what a base initialization may depend on.
 struct MatrixSpec {
   Role role = Role::query;
@@ -79,8 +65,8 @@ struct PlannedTensor {
 };
 
 /// Every kind of attention and feed-forward matrix in the model, stack by stack. Throws InputError
-/// if a size is not positive, or the key and value heads do not divide the heads.
+/// if a shape is not valid.
 std::vector<PlannedTensor> plan_initialization(const Model& model, const Constants& constants,
-                                               const PerSide<Sizes>& sizes);
+                                               const PerSide<Shape>& shapes);
 
 }  // namespace deepnorm

@@ -50,9 +50,6 @@ struct NormSites {
   bool operator==(const NormSites&) const = default;
 };
 
-/// Short for the two usual sets of sites: `sum` alone, and `input` alone.
-enum class Placement { post, pre };
-
 /// A number as a function of depth: coefficient · K^power, times the rarer factors below.
 struct Rule {
   double coefficient = 1;
@@ -85,7 +82,7 @@ struct RunRule {
 /// A way to scale a residual stack with its depth. The default is plain Post-LN.
 struct Scheme {
   std::string name;
-  Placement placement = Placement::post;
+  NormSites norm_sites{.sum = true};
   /// Multiplies the residual stream.
   Rule alpha{};
   /// Multiplies each branch's output.
@@ -94,22 +91,16 @@ struct Scheme {
   PerRole<Rule> gain{};
   /// Every gain of layer l of L is also multiplied by (L − l + 1) to this power.
   double layer_power = 0;
-  /// Adds the `inner` site.
-  bool inner_norm = false;
   /// In the paper's own encoder-decoder, round the encoder's coefficients as the paper does.
   bool paper_rounding = false;
   /// Multiply the learning rate, and Adam's ε, inside the layers.
   PerOptimizer<PerGroup<Rule>> learning_rate{};
   Rule adam_epsilon{};
-  /// In place of `placement`, for sites that it cannot name.
-  std::optional<NormSites> norm_sites{};
   /// Multiplies each branch's input.
   Rule input{};
   /// From the input up. The fields above describe the rest of the stack.
   std::vector<RunRule> lower_runs{};
 
-  /// What `placement`, `inner_norm` and `norm_sites` come to.
-  [[nodiscard]] NormSites sites() const;
   bool operator==(const Scheme&) const = default;
 };
 

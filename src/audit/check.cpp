@@ -146,7 +146,7 @@ std::optional<Model> depth_that_fits(const Model& model, const Recipe& rule, Sid
 
 void name_mistake(const Model& model, const Recipe& rule, const Pair& given, Constant constant,
                   ConstantFinding& finding) {
-  if (constant == Constant::alpha && !rule.scheme.sites().sum && finding.expected == 1) {
+  if (constant == Constant::alpha && !rule.scheme.norm_sites.sum && finding.expected == 1) {
     finding.mistake = "alpha_in_preln";
     finding.message =
         "Alpha is used inside Pre-LN. It belongs to LN(alpha * x + f(x)); without that norm, the "
@@ -182,7 +182,7 @@ void name_mistake(const Model& model, const Recipe& rule, const Pair& given, Con
 void name_branch_mistake(const Model& model, const Recipe& rule, double alpha,
                          ConstantFinding& finding) {
   const StackConstants right = derive(model, rule)[finding.side];
-  const double ratio = alpha / finding.given * right.branch_multiplier;
+  const double ratio = alpha / finding.given * right.top().branch_multiplier;
   const bool has_alpha = agrees(alpha, right.alpha);
   if (has_alpha && agrees(finding.given, 1 / right.alpha)) {
     finding.mistake = "alpha_twice";
@@ -207,19 +207,19 @@ void name_branch_mistake(const Model& model, const Recipe& rule, double alpha,
 bool check_branch(const Model& model, const Recipe& rule, Side side, double alpha, double branch,
                   std::vector<ConstantFinding>& findings) {
   const StackConstants right = derive(model, rule)[side];
-  if (branch == right.branch_multiplier) return false;
+  if (branch == right.top().branch_multiplier) return false;
   ConstantFinding finding{side,      "branch",
-                          branch,    right.branch_multiplier,
+                          branch,    right.top().branch_multiplier,
                           "unknown", "With no norm on the sum, it cannot stand in for alpha."};
-  if (!rule.scheme.sites().sum) {
+  if (!rule.scheme.norm_sites.sum) {
     if (has_relative_depth(rule.scheme)) {
       finding.message = rule.base ? "The rule is of the depth over the base depth, K/K0."
                                   : "If it is relative to a base depth, give --base-layers.";
     }
-    if (!agrees(branch, right.branch_multiplier)) findings.push_back(finding);
+    if (!agrees(branch, right.top().branch_multiplier)) findings.push_back(finding);
     return false;
   }
-  const double ratio = alpha / branch * right.branch_multiplier;
+  const double ratio = alpha / branch * right.top().branch_multiplier;
   if (agrees(ratio, right.alpha) || agrees(ratio, restoring_alpha(model.stack(side), right)))
     return true;
   finding.expected *= alpha / right.alpha;

@@ -30,7 +30,7 @@ std::vector<std::string> warnings_about(const Model& model, const Recipe& recipe
           "({}) restores it under SGD.",
           name_of(side), *needed, own.coupling == 1 ? "K^(1/2)" : "(K * coupling)^(1/2)"));
     }
-    const std::vector<Run> runs = own.runs();
+    const std::vector<Run>& runs = own.runs;
     const auto has_output_norm = [](const Run& run) { return run.norm_sites.output; };
     if (scales_branch_weights(own) && std::any_of(runs.begin(), runs.end(), has_output_norm)) {
       warnings.push_back(fmt::format(

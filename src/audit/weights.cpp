@@ -59,7 +59,7 @@ std::vector<std::pair<Side, const StackLayout*>> match_stacks(const Layout& layo
 
 /// The norms that the recipe gives a sublayer, without one inside its branch.
 int norms_per_sublayer(const AuditTarget& target, Side side) {
-  const NormSites sites = derive(target.model, target.recipe)[side].runs().back().norm_sites;
+  const NormSites sites = derive(target.model, target.recipe)[side].top().norm_sites;
   return (sites.input ? 1 : 0) + (sites.output ? 1 : 0) + (sites.sum ? 1 : 0);
 }
 
@@ -83,7 +83,7 @@ void look_for_lost_branch(const StackLayout& stack, Side side, WeightAudit& audi
 void look_for_output_norms(const Layout& layout, const StackLayout& stack, Side side, bool strict,
                            WeightAudit& audit) {
   const AuditTarget& target = audit.target.value();
-  if (target.recipe.scheme.sites().output ||
+  if (target.recipe.scheme.norm_sites.output ||
       !scales_branch_weights(derive(target.model, target.recipe)[side])) {
     return;
   }

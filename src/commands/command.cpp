@@ -18,7 +18,7 @@ std::vector<std::string> warn_about(Arguments& arguments, const Model& model, co
     };
     const std::vector<Side> sides = model.sides();
     // A scheme with that norm has a warning of its own.
-    if (!recipe.scheme.sites().output && std::any_of(sides.begin(), sides.end(), cancels_beta)) {
+    if (!recipe.scheme.norm_sites.output && std::any_of(sides.begin(), sides.end(), cancels_beta)) {
       more.push_back(
           "as published, this model has a norm on a branch's output, which cancels beta. " +
           recipe.scheme.name + "'s numbers hold only once those norms are removed.");

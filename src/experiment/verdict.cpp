@@ -82,7 +82,7 @@ std::string muting_of(const Series& series) {
     const Constants constants = derive(point.model, series.recipe);
     for (const Side side : point.model.sides()) {
       double share = 0;
-      for (const Run& run : constants[side].runs()) {
+      for (const Run& run : constants[side].runs) {
         const double by_layer = std::pow(static_cast<double>(constants[side].layers),
                                          run.layer_powers.branch - run.layer_powers.alpha);
         share += static_cast<double>(run.sublayers) * run.branch_multiplier / run.alpha *

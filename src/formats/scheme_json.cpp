@@ -7,6 +7,7 @@
 #include "formats/files.hpp"
 #include "formats/json.hpp"
 #include "support/text.hpp"
+#include "theory/coverage.hpp"
 #include "theory/optimizers.hpp"
 
 namespace deepnorm {
@@ -29,6 +30,9 @@ constexpr std::array<std::pair<const char*, bool NormSites::*>, 4> site_keys{{
     {"output", &NormSites::output},
     {"sum", &NormSites::sum},
 }};
+
+constexpr NormSites post_norm{.sum = true};
+constexpr NormSites pre_norm{.input = true};
 
 /// A bare number is a constant.
 Rule read_rule(const JsonField& field) {
@@ -106,7 +110,8 @@ Json rules_json(const EnumMap<Enum, Rule, Size>& rules) {
 }  // namespace
 
 NormSites read_norm_sites(const JsonField& field) {
-  if (!field.is_array()) return Scheme{.name = {}, .placement = field.choice<Placement>()}.sites();
+  if (!field.is_array())
+    return find_spelling({"post", "pre"}, field.text(), field.place()) == 0 ? post_norm : pre_norm;
   Spellings names;
   for (const auto& site : site_keys) names.emplace_back(site.first);
   NormSites sites;
@@ -124,7 +129,7 @@ std::vector<std::string> site_names(const NormSites& sites) {
 }
 
 Json runs_json(const StackConstants& constants) {
-  return json_list(constants.runs(), [](const Run& run) {
+  return json_list(constants.runs, [](const Run& run) {
     const LayerPowers& p = run.layer_powers;
     return Json{
         {"sublayers", run.sublayers},
@@ -138,8 +143,12 @@ Json runs_json(const StackConstants& constants) {
 
 Json scheme_json(const Scheme& scheme) {
   const Scheme plain;
-  Json json = {{"schema", json_schema}, {"name", scheme.name}, {"norm", name_of(scheme.placement)}};
-  if (scheme.norm_sites) json["norm"] = site_names(*scheme.norm_sites);
+  NormSites sites = scheme.norm_sites;
+  const bool has_inner_key = has_inner_norm_throughout(scheme);
+  if (has_inner_key) sites.inner = false;
+  Json json = {{"schema", json_schema}, {"name", scheme.name}, {"norm", site_names(sites)}};
+  if (sites == post_norm) json["norm"] = "post";
+  if (sites == pre_norm) json["norm"] = "pre";
   for (const RunRule& run : scheme.lower_runs) {
     json["lower_runs"].push_back({{"sublayers", run.sublayers},
                                   {"share_of_layers", run.share_of_layers},
@@ -151,7 +160,7 @@ Json scheme_json(const Scheme& scheme) {
   if (scheme.branch != plain.branch) json["branch"] = rule_json(scheme.branch);
   if (scheme.gain != plain.gain) json["gain"] = rules_json(scheme.gain);
   if (scheme.layer_power != 0) json["layer_power"] = scheme.layer_power;
-  if (scheme.inner_norm) json["inner_norm"] = true;
+  if (has_inner_key) json["inner_norm"] = true;
   if (scheme.paper_rounding) json["paper_rounding"] = true;
   if (scheme.learning_rate != plain.learning_rate) {
     Json& rates = json["lr"] = Json::object();
@@ -173,9 +182,7 @@ Scheme read_scheme(const JsonField& document, const std::string& default_name) {
   if (!document.optional("norm")) {
     throw InputError(document.place() + R"( lacks the key "norm". Add "norm": "post" or "pre".)");
   }
-  const NormSites sites = read_norm_sites(document["norm"]);
-  Scheme scheme{.name = default_name, .placement = sites.sum ? Placement::post : Placement::pre};
-  if (scheme.sites() != sites) scheme.norm_sites = sites;
+  Scheme scheme{.name = default_name, .norm_sites = read_norm_sites(document["norm"])};
   if (const auto runs = document.optional("lower_runs")) {
     if (runs->items().size() > max_lower_runs) runs->refuse("at most 64 runs");
     for (const JsonField& run : runs->items()) scheme.lower_runs.push_back(read_run(run));
@@ -192,7 +199,10 @@ Scheme read_scheme(const JsonField& document, const std::string& default_name) {
   scheme.gain = read_gains(document.optional("gain").value_or(parse_json("{}", "")),
                            rule_or(document, "beta", {}));
   if (const auto field = document.optional("layer_power")) scheme.layer_power = field->number();
-  if (const auto field = document.optional("inner_norm")) scheme.inner_norm = field->boolean();
+  if (const auto field = document.optional("inner_norm"); field && field->boolean()) {
+    scheme.norm_sites.inner = true;
+    for (RunRule& run : scheme.lower_runs) run.norm_sites.inner = true;
+  }
   if (const auto field = document.optional("paper_rounding")) {
     scheme.paper_rounding = field->boolean();
   }

@@ -31,7 +31,7 @@ Network::Network(const Model& model, const Constants& constants, const Dimension
       }
       plan.blocks += run.sublayers;
     };
-    for (const Run& run : plan.constants.runs()) add_segment(run, cycle);
+    for (const Run& run : plan.constants.runs) add_segment(run, cycle);
     if (!kinds_.back().run.norm_sites.sum) add_segment({.sublayers = 1}, {Sublayer{}});
   }
 }

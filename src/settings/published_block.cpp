@@ -37,7 +37,7 @@ QkNorm published_qk_norm(ModelConfig& config, Side side) {
 const Scheme* published_scheme(ModelConfig& config, Side side) {
   const std::optional<NormSites> sites = if_readable([&] { return config.norm_sites(side); });
   for (const char* name : {"postln", "preln", "subln", "sandwich", "outnorm"}) {
-    if (scheme_named(name).sites() == sites) return &scheme_named(name);
+    if (scheme_named(name).norm_sites == sites) return &scheme_named(name);
   }
   return nullptr;
 }

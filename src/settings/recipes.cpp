@@ -25,7 +25,7 @@ void note_changed_residual(ModelConfig& config, const Model& model, const Scheme
       }
     }
     const auto post_norm = if_readable([&] { return config.says("post_norm", side); });
-    if (!scheme.sites().sum || post_norm.value_or(false)) continue;
+    if (!scheme.norm_sites.sum || post_norm.value_or(false)) continue;
     config.assume(fmt::format(
         "{} {} changes its residual connection: this is for a new model, not for existing weights.",
         post_norm ? "this model is not post-norm, so"

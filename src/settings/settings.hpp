@@ -29,7 +29,7 @@ Table recipes_settings(Simulation& simulation, bool is_verification);
 enum class Size { real, small };
 Table shape_settings(Simulation& simulation, Size size);
 /// One stack's true sizes.
-Table size_settings(PerSide<Sizes>& sizes, const Model& model);
+Table size_settings(PerSide<Shape>& shapes, const Model& model);
 /// A count of heads or their size, by its flag or else by the config's setting of that key.
 std::optional<std::int64_t> given_size(Arguments& arguments, const std::string& key, Side side);
 

@@ -78,16 +78,13 @@ std::optional<std::int64_t> given_head_size(Arguments& arguments, Side side) {
   return given_size(arguments, "head_size", side);
 }
 
-Sizes read_sizes(Arguments& arguments, Side side) {
-  const Shape shape = stack_shape(arguments, side, Size::real, {});
+Shape read_real_shape(Arguments& arguments, Side side) {
+  Shape shape = stack_shape(arguments, side, Size::real, {});
   const std::optional<std::int64_t> head_size = given_head_size(arguments, side);
   if (!head_size) Shape{shape.width, shape.ffn, shape.heads}.validate();
-  return {.width = shape.width,
-          .ffn = shape.ffn,
-          .heads = shape.heads,
-          .kv_heads = given_size(arguments, "kv_heads", side).value_or(shape.heads),
-          .head_size = head_size.value_or(shape.width / shape.heads),
-          .gated = shape.activation == Activation::swiglu};
+  shape.kv_heads = given_size(arguments, "kv_heads", side).value_or(shape.heads);
+  shape.head_size = head_size.value_or(shape.width / shape.heads);
+  return shape;
 }
 
 /// Other heads than the file's share their keys as nearly as they can in the file's ratio.
@@ -136,9 +133,9 @@ void read_shape(Arguments& arguments, Simulation& s, Size size) {
   if (config == nullptr) return;
   std::vector<Difference> all = differences(arguments, side, s.shape, size);
   // Read for a single stack too: a vector's JSON lists the sizes among the config's keys.
-  const Sizes last = read_sizes(arguments, side);
+  const Shape last = read_real_shape(arguments, side);
   if (s.model.arch() == Arch::encdec) {
-    if (const Sizes encoder = read_sizes(arguments, Side::encoder); encoder != last) {
+    if (const Shape encoder = read_real_shape(arguments, Side::encoder); encoder != last) {
       all.push_back(
           {fmt::format("an encoder of another shape (width {}, feed-forward {}, {} heads)",
                        encoder.width, encoder.ffn, encoder.heads),
@@ -186,11 +183,11 @@ Table shape_settings(Simulation& s, Size size) {
   return size == Size::real ? table + section("Shape", {narrowing(s)}) : table;
 }
 
-Table size_settings(PerSide<Sizes>& sizes, const Model& model) {
+Table size_settings(PerSide<Shape>& shapes, const Model& model) {
   Shape defaults;
   const std::vector<Flag> flags = shape_fields(defaults).flags();
   const auto read = [&](Arguments& arguments) {
-    for (const Side side : model.sides()) sizes[side] = read_sizes(arguments, side);
+    for (const Side side : model.sides()) shapes[side] = read_real_shape(arguments, side);
   };
   return section("Shape", {{flags, read}});
 }

@@ -35,7 +35,7 @@ double evaluate(const Rule& rule, const Depth& depth) {
 void round_as_paper(StackConstants& encoder) {
   const double alpha_coefficient = std::pow(27.0, -1.0 / 16);
   const double beta_coefficient = std::sqrt(0.5) / alpha_coefficient;
-  encoder.alpha *= 0.81 / alpha_coefficient;
+  encoder.runs.back().alpha *= 0.81 / alpha_coefficient;
   for (const Role role : every<Role>()) {
     if (!is_query_or_key(role)) encoder.gain[role] *= 0.87 / beta_coefficient;
   }
@@ -43,15 +43,8 @@ void round_as_paper(StackConstants& encoder) {
 
 /// Theorem 4.3's factor on the encoder.
 double coupling_through(const Stack& decoder, const StackConstants& constants) {
-  return static_cast<double>(decoder.count(Branch::cross_attention)) * constants.branch_multiplier *
-         constants.gain[Role::cross_value] * constants.gain[Role::cross_output] / constants.alpha;
-}
-
-void set_sites(StackConstants& constants, const NormSites& sites) {
-  constants.placement = sites.sum ? Placement::post : Placement::pre;
-  constants.inner_norm = sites.inner;
-  constants.norm_sites.reset();
-  if (sites_of(constants) != sites) constants.norm_sites = sites;
+  return static_cast<double>(decoder.count(Branch::cross_attention)) * constants.top().branch_multiplier *
+         constants.gain[Role::cross_value] * constants.gain[Role::cross_output] / constants.top().alpha;
 }
 
 /// A rate belongs to a group of tensors, which spans all layers.
@@ -66,13 +59,14 @@ StackConstants evaluate_scheme(const Scheme& scheme, const Stack& stack, const D
   StackConstants constants;
   constants.layers = stack.layers;
   constants.sublayers = stack.sublayers();
-  set_sites(constants, scheme.sites());
   constants.layer_power = scheme.layer_power;
-  constants.alpha = evaluate(scheme.alpha, depth);
-  constants.branch_multiplier = evaluate(scheme.branch, depth);
-  constants.input_multiplier = evaluate(scheme.input, depth);
-  constants.layer_powers = {scheme.alpha.layer_number_power, scheme.branch.layer_number_power,
-                            scheme.input.layer_number_power};
+  constants.runs = {{.sublayers = constants.sublayers,
+                     .norm_sites = scheme.norm_sites,
+                     .alpha = evaluate(scheme.alpha, depth),
+                     .branch_multiplier = evaluate(scheme.branch, depth),
+                     .input_multiplier = evaluate(scheme.input, depth),
+                     .layer_powers = {scheme.alpha.layer_number_power, scheme.branch.layer_number_power,
+                            scheme.input.layer_number_power}}};
   for (const Role role : every<Role>()) {
     constants.gain[role] = evaluate(scheme.gain[role], depth);
     constants.gain_layer_power[role] = scheme.gain[role].layer_number_power;
@@ -117,8 +111,10 @@ void apply_fixed_constants(const Recipe& recipe, Constants& constants) {
           fmt::format("constants are given for the {}, which this model lacks.", name_of(side)));
     }
     StackConstants& own = *constants.stacks[side];
-    own.alpha = recipe.alpha[side].value_or(own.alpha);
-    if (recipe.alpha[side]) own.layer_powers.alpha = 0;
+    if (recipe.alpha[side]) {
+      own.runs.back().alpha = *recipe.alpha[side];
+      own.runs.back().layer_powers.alpha = 0;
+    }
     for (const Role role : every<Role>()) {
       if (is_query_or_key(role) || !recipe.beta[side]) continue;
       own.gain[role] = *recipe.beta[side];
@@ -131,7 +127,8 @@ void apply_fixed_constants(const Recipe& recipe, Constants& constants) {
 void add_lower_runs(const Recipe& recipe, Side side, const Stack& stack,
                     StackConstants& constants) {
   const Scheme& scheme = recipe.scheme;
-  const Run top = constants.runs().back();
+  const Run top = constants.top();
+  constants.runs.clear();
   std::int64_t left = constants.sublayers;
   for (const RunRule& rule : scheme.lower_runs) {
     if (rule.sublayers < 0 || !(rule.share_of_layers >= 0 && rule.share_of_layers <= 1)) {
@@ -143,21 +140,18 @@ void add_lower_runs(const Recipe& recipe, Side side, const Stack& stack,
     Run run = top;
     run.sublayers = std::min(left, rule.sublayers) + Stack{stack.pattern, layers}.sublayers();
     run.norm_sites = rule.norm_sites;
-    run.norm_sites.inner = run.norm_sites.inner || scheme.inner_norm;
     const bool ends_stack = run.sublayers >= left;
     if (rule.alpha && !(ends_stack && recipe.alpha[side])) {
       run.alpha = evaluate(*rule.alpha, {static_cast<double>(constants.sublayers)});
       run.layer_powers.alpha = rule.alpha->layer_number_power;
     }
-    if (ends_stack) {  // It is then the top run, which the stack's own fields describe.
-      set_sites(constants, run.norm_sites);
-      constants.alpha = run.alpha;
-      constants.layer_powers = run.layer_powers;
-      return;
-    }
-    if (run.sublayers > 0) constants.lower_runs.push_back(run);
+    run.sublayers = std::min(run.sublayers, left);
+    if (run.sublayers > 0) constants.runs.push_back(run);
+    if (ends_stack) return;
     left -= run.sublayers;
   }
+  constants.runs.push_back(top);
+  constants.runs.back().sublayers = left;
 }
 
 /// Theorem 4.2 under SGD: the sum of (v² + w²)/α² over the sublayers, for a branch's gains v and w.
@@ -172,14 +166,14 @@ std::optional<double> sgd_bound(const Stack& stack, const StackConstants& consta
     squares += count * (std::pow(constants.gain[first], 2) + std::pow(constants.gain[last], 2));
   }
   return static_cast<double>(constants.sublayers) * constants.coupling * (squares / branches) *
-         std::pow(constants.branch_multiplier / constants.alpha, 2);
+         std::pow(constants.top().branch_multiplier / constants.top().alpha, 2);
 }
 
 double reach_of(const StackConstants& constants, Group group, Optimizer optimizer) {
   const Reach powers = reach(group, optimizer);
   return static_cast<double>(constants.sublayers) * constants.coupling *
          std::pow(constants.beta(), powers.beta) *
-         std::pow(constants.alpha / constants.branch_multiplier, powers.alpha);
+         std::pow(constants.top().alpha / constants.top().branch_multiplier, powers.alpha);
 }
 
 void require_base_depth(const Model& model, const Recipe& recipe) {
@@ -224,7 +218,7 @@ void require_finite(const StackConstants& constants, const Recipe& recipe, Side 
         "or the depth.",
         recipe.scheme.name, name_of(side), what, value, constants.sublayers));
   };
-  for (const Run& run : constants.runs()) {
+  for (const Run& run : constants.runs) {
     for (const double l : {1.0, static_cast<double>(constants.layers)}) {
       require(run.alpha * std::pow(l, run.layer_powers.alpha), "alpha", false);
       require(run.branch_multiplier * std::pow(l, run.layer_powers.branch), "branch multiplier",
@@ -252,14 +246,6 @@ bool Recipe::has_fixed_constants() const {
                      [this](Side side) { return alpha[side] || beta[side]; });
 }
 
-std::vector<Run> StackConstants::runs() const {
-  std::vector<Run> all = lower_runs;
-  Run top{sublayers, sites_of(*this), alpha, branch_multiplier, input_multiplier, layer_powers};
-  for (const Run& run : lower_runs) top.sublayers -= run.sublayers;
-  if (top.sublayers > 0) all.push_back(top);
-  return all;
-}
-
 double StackConstants::gain_at(Role role, std::int64_t layer) const {
   return gain[role] * std::pow(static_cast<double>(layers - layer), layer_power) *
          std::pow(static_cast<double>(layer + 1), gain_layer_power[role]);
@@ -278,6 +264,7 @@ Constants derive(const Model& model, const Recipe& recipe) {
   for (const Side side : model.sides()) {
     add_lower_runs(recipe, side, model.stack(side), *constants.stacks[side]);
     require_finite(constants[side], recipe, side);
+    constants.stacks[side]->alpha = constants[side].top().alpha;
     constants.stacks[side]->bound = sgd_bound(model.stack(side), constants[side]);
   }
   return constants;

@@ -1,17 +1,10 @@
 #pragma once
 
+#include <algorithm>
+
 #include "deepnorm/constants.hpp"
 
 namespace deepnorm {
-
-/// The one place that reads the short forms of a Scheme's or a StackConstants' sites.
-template <class Holder>
-NormSites sites_of(const Holder& holder) {
-  NormSites sites = holder.norm_sites.value_or(
-      holder.placement == Placement::post ? NormSites{.sum = true} : NormSites{.input = true});
-  sites.inner = sites.inner || holder.inner_norm;
-  return sites;
-}
 
 /// Does the paper's bound cover this sublayer? It needs LN(α·x + f(x)) and no other norm, since a
 /// norm inside or around a branch cancels β. A convolution branch has one of its own.
@@ -21,14 +14,19 @@ inline bool bound_covers(const NormSites& sites, bool has_convolution) {
 
 /// The same of a scheme's every sublayer, whatever its branches. The reach needs no more.
 inline bool bound_covers(const Scheme& scheme) {
-  return bound_covers(scheme.sites(), false) && scheme.lower_runs.empty() &&
+  return bound_covers(scheme.norm_sites, false) && scheme.lower_runs.empty() &&
          scheme.input == Rule{} && scheme.alpha.layer_number_power == 0 &&
          scheme.branch.layer_number_power == 0;
 }
 
+inline bool has_inner_norm_throughout(const Scheme& scheme) {
+  return scheme.norm_sites.inner && std::all_of(scheme.lower_runs.begin(), scheme.lower_runs.end(),
+                                                [](const RunRule& run) { return run.norm_sites.inner; });
+}
+
 /// Whether a base depth stands in the scheme's own rules, as K/K₀, as in CompleteP and Depth-µP.
 inline bool has_relative_depth(const Scheme& scheme) {
-  return !scheme.sites().sum && scheme.learning_rate != Scheme{}.learning_rate;
+  return !scheme.norm_sites.sum && scheme.learning_rate != Scheme{}.learning_rate;
 }
 /// A base depth either stands in the scheme's rules as K/K₀, or scales the learning rates.
 inline bool divides_by_base(const Recipe& r) { return r.base && has_relative_depth(r.scheme); }
@@ -43,13 +41,13 @@ inline bool has_gains_by_layer(const StackConstants& constants) {
 
 /// Whether one α, one branch multiplier and one set of gains say all that there is.
 inline bool has_like_sublayers(const StackConstants& constants) {
-  return constants.lower_runs.empty() && constants.input_multiplier == 1 &&
-         constants.layer_powers == LayerPowers{} && !has_gains_by_layer(constants);
+  return constants.runs.size() == 1 && constants.top().input_multiplier == 1 &&
+         constants.top().layer_powers == LayerPowers{} && !has_gains_by_layer(constants);
 }
 
 /// Whether it covers a whole stack, whose sublayers must also be alike to share one bound.
 inline bool bound_covers(const Stack& stack, const StackConstants& constants) {
-  return bound_covers(sites_of(constants), stack.count(Branch::convolution) > 0) &&
+  return bound_covers(constants.top().norm_sites, stack.count(Branch::convolution) > 0) &&
          has_like_sublayers(constants);
 }
 

@@ -17,13 +17,13 @@ bool is_power_law(const Rule& rule) {
 
 /// The K branches add up like random vectors, each of size b·v·w/α beside the residual stream. This
 /// is the square of their sum, for the largest: under 1/4 in DeepNorm, and K in Post-LN.
-double branch_share(const StackConstants& c) {
+double squared_branch_sum(const StackConstants& c) {
   double largest = 0;
   for (const Branch branch : {Branch::attention, Branch::cross_attention, Branch::feed_forward}) {
     const auto [v, w] = matrix_roles(branch);
     largest = std::max(largest, c.gain[v] * c.gain[w]);
   }
-  return static_cast<double>(c.sublayers) * std::pow(c.branch_multiplier * largest / c.alpha, 2);
+  return static_cast<double>(c.sublayers) * std::pow(c.top().branch_multiplier * largest / c.top().alpha, 2);
 }
 
 constexpr const char* swamped =
@@ -34,7 +34,7 @@ std::string uncovered_reason(const Model& model, const Recipe& recipe, Optimizer
   const Scheme& scheme = recipe.scheme;
   if (recipe.has_fixed_constants()) return "fixed constants are no rule of depth";
   // While the branches are small, the stream keeps its size with or without a norm on the sum.
-  const bool is_plain_pre_norm = scheme.sites() == NormSites{.input = true} &&
+  const bool is_plain_pre_norm = scheme.norm_sites == NormSites{.input = true} &&
                                  scheme.lower_runs.empty() && scheme.input == Rule{} &&
                                  scheme.alpha == Rule{};
   if (!bound_covers(scheme) && !is_plain_pre_norm) {
@@ -72,7 +72,7 @@ std::string doubt_about_reach(const Model& model, const Recipe& recipe, Optimize
   for (const Model& each : {model, recipe.base.value_or(model)}) {
     const Constants constants = derive(each, recipe);
     for (const Side side : each.sides()) {
-      if (reason.empty() && branch_share(constants[side]) > 1) reason = swamped;
+      if (reason.empty() && squared_branch_sum(constants[side]) > 1) reason = swamped;
     }
   }
   return reason;
@@ -118,17 +118,17 @@ Growth predict_growth(const Model& model, const Recipe& recipe, Optimizer optimi
   }
   const double linear = std::max({matrices, slope(Group::last_bias), slope(Group::inner_bias)});
   // An input norm acts through both of its branch's matrices, and the final norm does not shrink.
-  const double norms = scheme.sites().sum
+  const double norms = scheme.norm_sites.sum
                            ? slope(Group::norm)
                            : std::max(slope_of(Group::norm, reach(2, false, optimizer)), 0.0);
   return {.slope = PerTrained<double>{{matrices, linear, std::max(linear, norms)}}, .reason = {}};
 }
 
 std::optional<double> restoring_alpha(const Stack& stack, const StackConstants& constants) {
-  if (!bound_covers(sites_of(constants), false) || stack.count(Branch::convolution) == 0) {
+  if (!bound_covers(constants.top().norm_sites, false) || stack.count(Branch::convolution) == 0) {
     return std::nullopt;
   }
-  return constants.branch_multiplier *
+  return constants.top().branch_multiplier *
          std::sqrt(static_cast<double>(constants.sublayers) * constants.coupling);
 }
 

@@ -17,10 +17,10 @@ StackConstants mup_form(const Stack& stack, const StackConstants& constants) {
   }
   // LN ignores scale, and ReLU commutes with it. So α and both βs move to the branch's end.
   StackConstants form = constants;
-  form.alpha = 1;
+  form.alpha = form.runs.back().alpha = 1;
   form.gain = PerRole<double>::filled(1);
-  form.branch_multiplier *= beta * beta / constants.alpha;
-  form.norm_epsilon /= constants.alpha * constants.alpha;
+  form.runs.back().branch_multiplier *= beta * beta / constants.top().alpha;
+  form.norm_epsilon /= constants.top().alpha * constants.top().alpha;
 
   // Each tensor is θ = s·θ′, so its gradient grows by s and its step must shrink by s.
   auto scale = PerGroup<double>::filled(1);
@@ -30,6 +30,7 @@ StackConstants mup_form(const Stack& stack, const StackConstants& constants) {
     form.adam_epsilon[group] *= scale[group];
     for (const Optimizer optimizer : every<Optimizer>()) {
       const OptimizerRow row = row_of(optimizer);
+      // A bias starts at 0, so this is its first step. LAMB's later ones need no multiplier.
       const double weight_power = group == Group::matrices ? row.weight_power : 0;
       form.lr_multiplier[optimizer][group] /=
           std::pow(scale[group], 1 + row.gradient_power - weight_power);

@@ -62,7 +62,7 @@ inline Reach reach(double n, bool has_gain_beta, Optimizer optimizer) {
           .alpha = -(1 + row.gradient_power)};
 }
 
-/// A bias starts at 0, so no optimizer scales its step by its size.
+/// A bias starts at 0, so no optimizer scales its first step by its size.
 inline Reach reach(Group group, Optimizer optimizer) {
   if (group == Group::norm) return {};
   const double n = group == Group::query_key ? 2 : group == Group::last_bias ? 0 : 1;

@@ -27,7 +27,7 @@ PerRole<Rule> gains_on(std::initializer_list<Role> roles, const Rule& rule) {
 
 /// Pre-LN with branches multiplied by K^(−a), and the rates that keep their updates in proportion.
 Scheme depth_scaled(const char* name, double a) {
-  Scheme scheme{.name = name, .placement = Placement::pre, .branch = {.power = -a}};
+  Scheme scheme{.name = name, .norm_sites = {.input = true}, .branch = {.power = -a}};
   for (const Optimizer optimizer : every<Optimizer>()) {
     const OptimizerRow row = row_of(optimizer);
     // Their authors give no rate for a step that follows the weight's size, as LAMB's does.
@@ -41,8 +41,6 @@ Scheme depth_scaled(const char* name, double a) {
 
 }  // namespace
 
-NormSites Scheme::sites() const { return sites_of(*this); }
-
 const std::vector<Scheme>& built_in_schemes() {
   static const std::vector<Scheme> schemes{
       // The bound, K·coupling·2β²/α², set to 1 and split evenly: α² = 1/(2β²).
@@ -52,31 +50,29 @@ const std::vector<Scheme>& built_in_schemes() {
            branch_gains({.coefficient = std::sqrt(0.5), .power = -0.25, .coupling_power = -0.25}),
        .paper_rounding = true},
       {.name = "postln"},
-      {.name = "preln", .placement = Placement::pre},
+      {.name = "preln", .norm_sites = {.input = true}},
       {.name = "deepnorm-adam", .alpha = {.power = 0.5}, .gain = branch_gains({.power = -0.5})},
       {.name = "deepnorm-lamb", .gain = branch_gains({.power = -0.5})},
       {.name = "postln-init", .layer_power = -1},
       {.name = "subln",
-       .placement = Placement::pre,
+       .norm_sites = {.input = true, .inner = true},
        .gain = gains_on({Role::value, Role::output, Role::up, Role::down},
-                        {.log_power = 0.5, .decoder_log_power = 0.5}),
-       .inner_norm = true},
+                        {.log_power = 0.5, .decoder_log_power = 0.5})},
       {.name = "gpt2",
-       .placement = Placement::pre,
+       .norm_sites = {.input = true},
        .gain = gains_on({Role::output, Role::down, Role::cross_output}, {.power = -0.5})},
       depth_scaled("depth-mup", 0.5),
       depth_scaled("completep", 1),
       {.name = "sandwich",
-       .placement = Placement::pre,
-       .norm_sites = NormSites{.input = true, .output = true}},
-      {.name = "outnorm", .placement = Placement::pre, .norm_sites = NormSites{.output = true}},
+       .norm_sites = {.input = true, .output = true}},
+      {.name = "outnorm", .norm_sites = {.output = true}},
       {.name = "mixln",
-       .placement = Placement::pre,
+       .norm_sites = {.input = true},
        .lower_runs = {{.share_of_layers = 0.25, .norm_sites = {.sum = true}}}},
-      {.name = "lns", .placement = Placement::pre, .input = {.layer_number_power = -0.5}},
+      {.name = "lns", .norm_sites = {.input = true}, .input = {.layer_number_power = -0.5}},
       {.name = "keel",
+       .norm_sites = {.input = true, .sum = true},
        .alpha = {.power = 1},
-       .norm_sites = NormSites{.input = true, .sum = true},
        .lower_runs = {{1, 0, {.input = true}, Rule{}},
                       {1, 0, {.input = true, .sum = true}, Rule{}}}},
   };

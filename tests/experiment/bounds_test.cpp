@@ -185,7 +185,7 @@ TEST_CASE("every predicted slope is measured", "[slow]") {
         INFO(title_of(model) << ' ' << recipe.scheme.name << (recipe.base ? " with a base " : " ")
                              << name_of(optimizer) << ' ' << name_of(trained));
         // Each group's reach is measured above, so the two later rules need only the two ends.
-        if ((optimizer == Optimizer::muon || !recipe.scheme.sites().sum) &&
+        if ((optimizer == Optimizer::muon || !recipe.scheme.norm_sites.sum) &&
             trained == Trained::linear)
           continue;
         Recipe leading = recipe;

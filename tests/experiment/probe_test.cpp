@@ -84,7 +84,7 @@ TEST_CASE("the greatest depth that a refusal names does fit, and the next does n
 }
 
 TEST_CASE("a stack that blows up grows") {
-  const Scheme exploding{.name = "x", .placement = Placement::pre, .alpha = {.coefficient = 1e4}};
+  const Scheme exploding{.name = "x", .norm_sites = {.input = true}, .alpha = {.coefficient = 1e4}};
   const ProbeResult result = verify({.simulation = {.model = Model::encoder_only(8),
                                                     .recipes = {{.scheme = exploding}},
                                                     .shape = {.width = 8, .ffn = 8}},

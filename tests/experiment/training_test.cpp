@@ -209,7 +209,7 @@ TEST_CASE("the decoder cannot see the answers ahead") {
 
 TEST_CASE("a loss that is not finite ends that scheme's run, and the others go on") {
   TrainingSettings settings(Model::encoder_only(6));
-  const Scheme exploding{.name = "x", .placement = Placement::pre, .alpha = {.coefficient = 1e4}};
+  const Scheme exploding{.name = "x", .norm_sites = {.input = true}, .alpha = {.coefficient = 1e4}};
   settings.simulation.recipes = {{.scheme = exploding}, {}};
   settings.steps = 2;
   const TrainingResult result = train(settings);

@@ -37,12 +37,26 @@ TEST_CASE("a scheme file's short forms") {
 TEST_CASE("a scheme file can list norm sites, and runs that differ") {
   const Scheme scheme = scheme_from(R"({"norm": ["input", "sum"], "input": 0.5, "lower_runs": [
       {"sublayers": 1, "norm": "pre", "alpha": 1}, {"share_of_layers": 0.25, "norm": ["output"]}]})");
-  CHECK(scheme.sites() == NormSites{.input = true, .sum = true});
+  CHECK(scheme.norm_sites == NormSites{.input = true, .sum = true});
   CHECK(scheme.lower_runs ==
         std::vector<RunRule>{{1, 0, {.input = true}, Rule{}}, {0, 0.25, {.output = true}}});
   CHECK(scheme_from(scheme_json(scheme).dump()) == scheme);
   CHECK(scheme_from(R"({"norm": ["input"]})") == scheme_from(R"({"norm": "pre"})"));
   CHECK_REFUSED(scheme_from(R"({"norm": ["middle"]})"), "input, inner, output, sum");
+}
+
+TEST_CASE("inner_norm adds its site to every run, and a listed site to one alone") {
+  const Scheme all = scheme_from(
+      R"({"norm": "pre", "inner_norm": true, "lower_runs": [{"sublayers": 1, "norm": "post"}]})");
+  const Scheme top = scheme_from(
+      R"({"norm": ["input", "inner"], "lower_runs": [{"sublayers": 1, "norm": "post"}]})");
+  for (const Scheme& scheme : {all, top}) {
+    const StackConstants stack = derive(Model::decoder_only(2), {scheme}).decoder();
+    CHECK(stack.top().norm_sites == NormSites{.input = true, .inner = true});
+    CHECK(stack.runs.front().norm_sites == NormSites{.inner = scheme == all, .sum = true});
+    CHECK(scheme_from(scheme_json(scheme).dump()) == scheme);
+  }
+  CHECK(all != top);
 }
 
 TEST_CASE("a mistake in a scheme file is named") {

@@ -49,9 +49,9 @@ std::vector<Network> varied_networks() {
   // Every norm site and multiplier, in runs that end inside a layer.
   const Scheme mixed{
       .name = "mixed",
+      .norm_sites = {.input = true, .output = true},
       .alpha = {1.5},
       .branch = {0.7},
-      .norm_sites = NormSites{.input = true, .output = true},
       .input = {0.8},
       .lower_runs = {{1, 0, {.input = true, .sum = true}, Rule{}}, {0, 0.5, {.output = true}}}};
   networks.emplace_back(hybrid_model(), derive(hybrid_model(), {mixed}),
@@ -252,7 +252,7 @@ TEST_CASE("the residual addition is fused into the product, unless a norm stands
 
 TEST_CASE("a billion layers are a few runs, and each block gets its own run's sites") {
   const Scheme scheme{.name = "x",
-                      .placement = Placement::pre,
+                      .norm_sites = {.input = true},
                       .lower_runs = {{1, 0, {.output = true}}, {0, 0.25, {.sum = true}}}};
   const Model model = Model::decoder_only(max_layers);
   const Network network(model, derive(model, {scheme}), {});

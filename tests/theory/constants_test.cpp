@@ -106,7 +106,7 @@ TEST_CASE("the other schemes follow their definitions") {
   CHECK(of("deepnorm-lamb").decoder().alpha == 1);
   CHECK_CLOSE(of("deepnorm-lamb").encoder().beta(), std::pow(10, -0.5), 1e-14);
   const StackConstants depth_mup = of("depth-mup").decoder();
-  CHECK_CLOSE(depth_mup.branch_multiplier, 1.0 / 6, 1e-14);
+  CHECK_CLOSE(depth_mup.top().branch_multiplier, 1.0 / 6, 1e-14);
   CHECK_CLOSE(depth_mup.lr_multiplier[Optimizer::adam][Group::norm], 1.0 / 6, 1e-14);
   const StackConstants completep = of("completep").decoder();
   CHECK_CLOSE(completep.lr_multiplier[Optimizer::sgd][Group::matrices], 36, 1e-14);

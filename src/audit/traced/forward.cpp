@@ -16,7 +16,7 @@ namespace {
 
 Residual wanted_in(const SeenStack& stack, std::size_t index, const StackConstants& constants) {
   const SeenSublayer& sublayer = stack.sublayers[index];
-  const std::vector<Run> runs = constants.runs();
+  const std::vector<Run>& runs = constants.runs;
   auto run = runs.begin();
   for (auto left = static_cast<std::int64_t>(index); left >= run->sublayers; ++run)
     left -= run->sublayers;
@@ -155,7 +155,7 @@ void add_finding(WeightAudit& audit, WeightFinding finding, const std::string& n
 // The branches then make up the stream, and the norms undo any multiplier that they share.
 std::string doubt_about_input(const SeenStack& stack, const Recipe& recipe) {
   constexpr double least_rms = 0.5;
-  const bool matters = recipe.scheme.branch != Rule{} && !recipe.scheme.sites().sum;
+  const bool matters = recipe.scheme.branch != Rule{} && !recipe.scheme.norm_sites.sum;
   if (!matters || !(stack.input_rms < least_rms)) return {};
   return fmt::format(
       "The {}'s input has an rms of {:.2g}, where {} needs about 1: beside so small a stream, the "

@@ -49,10 +49,10 @@ std::string defaults_taken(const Arguments& arguments, const Plan& plan) {
   if (arguments.has("--config")) return {};
   std::vector<std::string> flags;
   for (const PlannedTensor& tensor : plan.tensors) {
-    const Sizes& sizes = plan.sizes[tensor.side];
-    const auto own = is_feed_forward(tensor.matrix.role) ? std::pair("--ffn", sizes.ffn)
-                                                         : std::pair("--heads", sizes.heads);
-    for (const auto& [flag, size] : {std::pair("--width", sizes.width), own}) {
+    const Shape& shape = plan.shapes[tensor.side];
+    const auto own = is_feed_forward(tensor.matrix.role) ? std::pair("--ffn", shape.ffn)
+                                                         : std::pair("--heads", shape.heads);
+    for (const auto& [flag, size] : {std::pair("--width", shape.width), own}) {
       const std::string words = fmt::format("{} {}", flag, size);
       if (!arguments.has(flag) && std::count(flags.begin(), flags.end(), words) == 0)
         flags.push_back(words);
@@ -67,7 +67,7 @@ std::vector<std::string> plan_warnings(Arguments& arguments, const Plan& plan) {
   if (const std::string defaults = defaults_taken(arguments, plan); !defaults.empty()) {
     warnings.push_back("these numbers are for the default " + defaults + ". Give your own.");
   }
-  if (arguments.config() != nullptr && plan.answer.recipe.scheme.sites().sum) {
+  if (arguments.config() != nullptr && plan.answer.recipe.scheme.norm_sites.sum) {
     // Hugging Face leaves the key out where it has its default, which for most families is true.
     const std::optional<bool> tied =
         if_readable([&] { return arguments.config()->says("tied_head"); });
@@ -93,14 +93,14 @@ void resize_values(Arguments& arguments, Plan& plan) {
     if (arguments.has(flag)) return;
   }
   for (PlannedTensor& tensor : plan.tensors) {
-    const Sizes& sizes = plan.sizes[tensor.side];
+    const Shape& shape = plan.shapes[tensor.side];
     const auto width = config->size("value_width", tensor.side, "--head-size");
     const auto head = config->size("value_head_size", tensor.side, "--head-size");
     if (!width && !head) continue;
-    const std::int64_t all_heads = width ? *width : *head * sizes.heads;
+    const std::int64_t all_heads = width ? *width : *head * shape.heads;
     MatrixSpec& matrix = tensor.matrix;
-    const std::int64_t rows = all_heads * sizes.kv_heads / sizes.heads;
-    matrix.fused_rows = (sizes.heads + sizes.kv_heads) * sizes.head_size + rows;
+    const std::int64_t rows = all_heads * shape.key_value_heads() / shape.heads;
+    matrix.fused_rows = (shape.heads + shape.key_value_heads()) * shape.size_of_head() + rows;
     if (matrix.role == Role::value) matrix.rows = rows;
     if (matrix.role == Role::output) matrix.columns = all_heads;
     tensor.deviation = tensor.gain * xavier_deviation(matrix.rows, matrix.columns);
@@ -112,7 +112,7 @@ struct PlanJob {
 
   Table table() {
     return answer_settings(plan.answer, "Whose multipliers --base-layers gives.") +
-           size_settings(plan.sizes, plan.answer.model)
+           size_settings(plan.shapes, plan.answer.model)
                .unlisted({"--positions", "--qk-norm", "--biases"}) +
            section("Output",
                    {base_init_option(plan.base,
@@ -122,7 +122,7 @@ struct PlanJob {
 
   Report run(Arguments& arguments) {
     const Answer& answer = plan.answer;
-    plan.tensors = plan_initialization(answer.model, answer.constants, plan.sizes);
+    plan.tensors = plan_initialization(answer.model, answer.constants, plan.shapes);
     resize_values(arguments, plan);
     // A state-space mixer counts as attention, but has none of its tensors.
     std::erase_if(plan.tensors, [&](const PlannedTensor& tensor) {

@@ -62,7 +62,7 @@ struct CheckJob {
     Claims claims{values_of(arguments, side, "alpha"), values_of(arguments, side, "beta"),
                   values_of(arguments, side, "branch")};
     // A file's multiplier of 1 states nothing, and a pre-norm model's goes with its old residual.
-    const bool is_replaced = check.recipe.scheme.sites().sum &&
+    const bool is_replaced = check.recipe.scheme.norm_sites.sum &&
                              (check.recipe.alpha[side] || check.recipe.beta[side]) &&
                              !arguments.config_says("post_norm", side);
     if (claims.branch.empty() || is_from_flag(claims.branch.front())) return claims;
@@ -75,7 +75,7 @@ struct CheckJob {
 
   /// Right numbers still fail if the file puts them in a pre-norm stack, or switches them off.
   void check_placement(ModelConfig& config, Side side, const Claims& claims, double alpha) {
-    if (!check.recipe.scheme.sites().sum) return;
+    if (!check.recipe.scheme.norm_sites.sum) return;
     const std::optional<bool> is_on = config.says("deepnorm", side);
     const Values& scales = claims.alpha.empty() ? claims.branch : claims.alpha;
     if (scales.empty() && !is_on.value_or(false)) return;
@@ -131,7 +131,7 @@ struct CheckJob {
       }
     }
     const std::optional<double> alpha = value_at(claims.alpha, 0);
-    if (claims.branch.empty() || !check.recipe.scheme.sites().sum) return alpha;
+    if (claims.branch.empty() || !check.recipe.scheme.norm_sites.sum) return alpha;
     return alpha.value_or(1) / claims.branch.front().value;
   }
 

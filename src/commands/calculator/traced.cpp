@@ -113,7 +113,7 @@ struct ApplyJob {
     for (const Side side : seen.model->sides()) {
       const StackConstants& own = constants[side];
       rows.push_back({name_of(side), std::to_string(own.sublayers), significant(own.alpha, 7),
-                      significant(own.beta(), 7), significant(own.branch_multiplier, 7)});
+                      significant(own.beta(), 7), significant(own.top().branch_multiplier, 7)});
     }
     if (const std::string roles = unknown_roles(seen); !roles.empty())
       arguments.say("note", roles + " They keep their values.");

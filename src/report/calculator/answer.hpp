@@ -35,7 +35,7 @@ struct Answer {
 /// The initialization that `plan` lists.
 struct Plan {
   Answer answer{};
-  PerSide<Sizes> sizes{};
+  PerSide<Shape> shapes{};
   std::vector<PlannedTensor> tensors{};
   std::optional<BaseInit> base{};
 

@@ -27,7 +27,7 @@ Json stack_json(const Answer& answer, Side side) {
                {"beta", own.beta()},
                {"bound", own.bound},
                {"pattern", pattern_text(stack.pattern)},
-               {"branch_multiplier", own.branch_multiplier},
+               {"branch_multiplier", own.top().branch_multiplier},
                {"layer_power", own.layer_power},
                {"restoring_alpha", restoring_alpha(stack, own)},
                {"runs", runs_json(own)},
@@ -43,7 +43,7 @@ Json stack_json(const Answer& answer, Side side) {
   if (answer.mup) {
     const StackConstants form = mup_form(stack, own);
     json["mup"] =
-        Json{{"branch_multiplier", form.branch_multiplier},
+        Json{{"branch_multiplier", form.top().branch_multiplier},
              {"lr_multiplier", multipliers_json(multipliers(form, answer.optimizer(), false))},
              {"norm_epsilon", form.norm_epsilon},
              {"adam_epsilon",
@@ -92,8 +92,8 @@ Json answer_json(const Answer& answer) {
     gains[name_of(side)] = present ? by_name(answer.constants[side].gain) : Json();
   }
   json["init_gain"] = gains;
-  const NormSites sites = sites_of(answer.constants[answer.model.sides().back()]);
-  json["norm_placement"] = name_of(sites.sum ? Placement::post : Placement::pre);
+  const NormSites sites = answer.constants[answer.model.sides().back()].top().norm_sites;
+  json["norm_placement"] = sites.sum ? "post" : "pre";
   json["inner_norm"] = sites.inner;
   json["norm_sites"] = site_names(sites);
   json["exact"] = answer.recipe.exact;

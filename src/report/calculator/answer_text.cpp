@@ -24,7 +24,7 @@ std::string constants_table(const Answer& answer) {
                     significant(own.beta(), constant_digits),
                     own.bound ? significant(*own.bound, 4) : "none"});
     if (answer.scales_branch()) {
-      rows.back().push_back(significant(own.branch_multiplier, constant_digits));
+      rows.back().push_back(significant(own.top().branch_multiplier, constant_digits));
     }
   }
   if (answer.scales_branch()) rows.front().emplace_back("branch");
@@ -141,7 +141,7 @@ std::string mup_text(const Answer& answer) {
   for (const Side side : answer.model.sides()) {
     const StackConstants form = mup_form(answer.model.stack(side), answer.constants[side]);
     stacks.push_back(multipliers(form, answer.optimizer(), false));
-    rows.push_back({name_of(side), significant(form.branch_multiplier, constant_digits),
+    rows.push_back({name_of(side), significant(form.top().branch_multiplier, constant_digits),
                     significant(form.norm_epsilon, 4)});
   }
   return fmt::format(
@@ -169,7 +169,7 @@ std::string multipliers_text(const Answer& answer) {
       title_of(answer.optimizer()),
       answer.recipe.base ? ", from " + depth_text(*answer.recipe.base) + " layers" : "",
       multiplier_table(answer, stacks),
-      answer.recipe.scheme.sites().sum ? " and the head" : ", the final norm and the head",
+      answer.recipe.scheme.norm_sites.sum ? " and the head" : ", the final norm and the head",
       answer.optimizer() == Optimizer::adam ? "In AdamW, divide" : "Divide");
   if (answer.optimizer() == Optimizer::muon)
     text += "Muon takes the layers' matrices, and Adam every other tensor.\n";

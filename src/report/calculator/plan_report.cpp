@@ -27,7 +27,7 @@ std::vector<FusedSlice> fused_slices(const Plan& plan, Side side) {
 }
 
 std::vector<std::pair<std::string, std::string>> advice(const Plan& plan) {
-  const bool post_norm = plan.answer.recipe.scheme.sites().sum;
+  const bool post_norm = plan.answer.recipe.scheme.norm_sites.sum;
   return {
       {"weights",
        "Draw them again, each layer on its own, rather than scale them: frameworks mix their base "
@@ -46,21 +46,21 @@ std::string fused_text(const Plan& plan, Side side) {
   if (slices.empty()) return "";
   std::string text = fmt::format(
       "In a fused QKV matrix of {} x {}, draw each slice by its own line above:", slices.back().end,
-      plan.sizes[side].width);
+      plan.shapes[side].width);
   for (const FusedSlice& slice : slices) {
     text += fmt::format(" {} is [{}:{}]{}", slice.tensor->name, slice.begin, slice.end,
                         &slice == &slices.back() ? '.' : ',');
   }
-  const Sizes& sizes = plan.sizes[side];
+  const Shape& shape = plan.shapes[side];
   return wrapped(text +
                  fmt::format(" Where it is fused head by head, as in NeoX, each of {} blocks "
                              "has {} rows of q, then {} of k and {} of v.",
-                             sizes.kv_heads, sizes.heads / sizes.kv_heads * sizes.head_size,
-                             sizes.head_size, slices.back().tensor->matrix.rows / sizes.kv_heads));
+                             shape.key_value_heads(), shape.heads / shape.key_value_heads() * shape.size_of_head(),
+                             shape.size_of_head(), slices.back().tensor->matrix.rows / shape.key_value_heads()));
 }
 
 std::string stack_text(const Plan& plan, Side side) {
-  const Sizes& sizes = plan.sizes[side];
+  const Shape& shape = plan.shapes[side];
   const StackConstants& constants = plan.answer.constants[side];
   std::vector<Row> rows{{"role", "out x in", "gain", "std", "uniform_limit", "lr_group"}};
   if (plan.base) rows.front().emplace_back("factor");
@@ -76,22 +76,23 @@ std::string stack_text(const Plan& plan, Side side) {
   std::string text = fmt::format("\n{}: alpha {}, beta {}", name_of(side),
                                  significant(constants.alpha, 7), significant(constants.beta(), 7));
   if (plan.answer.scales_branch())
-    text += ", branch " + significant(constants.branch_multiplier, 7);
-  text += fmt::format(", width {}", sizes.width);
+    text += ", branch " + significant(constants.top().branch_multiplier, 7);
+  text += fmt::format(", width {}", shape.width);
   const std::string fused = fused_text(plan, side);
   if (!fused.empty()) {
-    text += fmt::format(", {} heads of {}", sizes.heads, sizes.head_size);
-    if (sizes.kv_heads != sizes.heads)
-      text += fmt::format(", {} for keys and values", sizes.kv_heads);
+    text += fmt::format(", {} heads of {}", shape.heads, shape.size_of_head());
+    if (shape.key_value_heads() != shape.heads)
+      text += fmt::format(", {} for keys and values", shape.key_value_heads());
   }
   return text + '\n' + (rows.size() > 1 ? table_text(rows, "lrrrrlr") : "") + fused;
 }
 
 Json fused_json(const Plan& plan, Side side) {
   const Json slices = json_list(fused_slices(plan, side), [&](const FusedSlice& slice) {
-    return Json{{"role", slice.tensor->name},
-                {"rows", std::vector{slice.begin, slice.end}},
-                {"rows_per_block", (slice.end - slice.begin) / plan.sizes[side].kv_heads}};
+    return Json{
+        {"role", slice.tensor->name},
+        {"rows", std::vector{slice.begin, slice.end}},
+        {"rows_per_block", (slice.end - slice.begin) / plan.shapes[side].key_value_heads()}};
   });
   return slices.empty() ? Json() : Json(slices);
 }
@@ -119,11 +120,11 @@ Draft plan_report(const Plan& plan) {
   Json json = answer_json(plan.answer);
   json["command"] = "plan";
   for (const Side side : plan.answer.model.sides()) {
-    const Sizes& sizes = plan.sizes[side];
+    const Shape& shape = plan.shapes[side];
     json[name_of(side)]["shape"] =
-        Json{{"width", sizes.width},         {"ffn", sizes.ffn},
-             {"heads", sizes.heads},         {"kv_heads", sizes.kv_heads},
-             {"head_size", sizes.head_size}, {"gated", sizes.gated}};
+        Json{{"width", shape.width},         {"ffn", shape.ffn},
+             {"heads", shape.heads},         {"kv_heads", shape.key_value_heads()},
+             {"head_size", shape.size_of_head()}, {"gated", shape.activation == Activation::swiglu}};
     json[name_of(side)]["fused_qkv"] = fused_json(plan, side);
   }
   json["base_init"] = plan.base ? Json(plan.base->name()) : Json();

@@ -4,6 +4,7 @@
 
 #include "report/calculator/answer.hpp"
 #include "support/table.hpp"
+#include "theory/coverage.hpp"
 
 namespace deepnorm {
 namespace {
@@ -43,7 +44,7 @@ std::string norm_title(const Answer& answer) {
 std::string residual_text(const Answer& answer) {
   const std::vector<Side> sides = answer.model.sides();
   const auto top_formula = [&](Side side) {
-    return formula_text(answer, answer.constants[side].runs().back(), true);
+    return formula_text(answer, answer.constants[side].top(), true);
   };
   const bool share_top = top_formula(sides.front()) == top_formula(sides.back());
   std::string text;
@@ -52,7 +53,7 @@ std::string residual_text(const Answer& answer) {
   for (const Side side : sides) {
     const StackConstants& own = answer.constants[side];
     std::int64_t below = 0;
-    for (const Run& run : own.runs()) {
+    for (const Run& run : own.runs) {
       const std::int64_t first = below + 1;
       below += run.sublayers;
       has_inner = has_inner || run.norm_sites.inner;
@@ -73,7 +74,7 @@ std::string residual_text(const Answer& answer) {
   if (!has_inner) return text;
   return text + "Self-attention and feed-forward have one more " + norm_title(answer) +
          " before their last matrix" +
-         (answer.recipe.scheme.inner_norm || answer.recipe.scheme.lower_runs.empty()
+         (has_inner_norm_throughout(answer.recipe.scheme)
               ? ".\n"
               : ", where the scheme lists \"inner\".\n");
 }

@@ -111,7 +111,7 @@ std::string remedy_for_growth(const ProbeResult& result) {
   const bool needs_deepnorm = !predict_growth(s.model, recipe, s.optimizer).slope &&
                               recipe.scheme != scheme_named("deepnorm");
   if (!result.series.front().judgement->slope || (recipe.base && !needs_deepnorm)) return {};
-  if (!recipe.scheme.sites().sum && !has_relative_depth(recipe.scheme)) {
+  if (!recipe.scheme.norm_sites.sum && !has_relative_depth(recipe.scheme)) {
     return wrapped(
         "To bound it, use --scheme completep, which keeps a pre-norm stack, or use --scheme "
         "deepnorm, and scale the learning rates with --base-layers L, a depth at which yours "
