@@ -28,12 +28,12 @@ struct Recipe {
 };
 
 /// In layer l, counted from 1, each multiplier is also multiplied by l to its power.
-struct LayerPowers {
+struct LayerNumberPowers {
   double alpha = 0;
   double branch = 0;
   double input = 0;
 
-  bool operator==(const LayerPowers&) const = default;
+  bool operator==(const LayerNumberPowers&) const = default;
 };
 
 /// Consecutive sublayers with the same norm sites and multipliers: the α, b and c of NormSites.
@@ -43,7 +43,7 @@ struct Run {
   double alpha = 1;
   double branch_multiplier = 1;
   double input_multiplier = 1;
-  LayerPowers layer_powers{};
+  LayerNumberPowers layer_number_powers{};
 
   bool operator==(const Run&) const = default;
 };
@@ -59,10 +59,10 @@ struct StackConstants {
   double alpha = 1;
   /// Before any factor that depends on the layer: see gain_at.
   PerRole<double> gain = PerRole<double>::filled(1);
-  /// In layer l of L, counted from 1, a gain is also multiplied by (L − l + 1) to the first of these
-  /// powers, and by l to the second.
-  double layer_power = 0;
-  PerRole<double> gain_layer_power{};
+  /// In layer l of L, counted from 1, a gain is also multiplied by (L − l + 1) to the first of
+  /// these powers, and by l to the second.
+  double gain_power_from_top = 0;
+  PerRole<double> gain_layer_number_power{};
   /// C·β_d²/α_d for the encoder of an encoder-decoder; otherwise 1.
   double coupling = 1;
   /// The stack's share of the bound on an SGD step, K·2β²/α² times the coupling. Empty where the
@@ -95,8 +95,8 @@ Constants derive(const Model& model, const Recipe& recipe = {});
 
 /// The same stack in the language of µP: α and every gain are 1, and the branch multiplier, the
 /// learning rates and the εs carry the scaling. The two are the same function and take the same
-/// steps if the activation is ReLU, except that under LAMB the biases' multipliers hold for the first
-/// step alone. Throws InputError if there is no such form.
+/// steps if the activation is ReLU, except that under LAMB the biases' multipliers hold for the
+/// first step alone. Throws InputError if there is no such form.
 StackConstants mup_form(const Stack& stack, const StackConstants& constants);
 
 /// The standard deviation of a Xavier-initialized matrix at gain 1.

@@ -19,7 +19,7 @@ enum class Trained { matrices, linear, all };
 template <class Value>
 using PerTrained = EnumMap<Trained, Value, 3>;
 
-/// A weight matrix's job. SwiGLU's gate is `up`. Cross-attention shares `query` and `key`.
+/// A weight matrix's purpose. SwiGLU's gate is `up`. Cross-attention shares `query` and `key`.
 enum class Role { query, key, value, output, up, down, cross_value, cross_output };
 template <class Value>
 using PerRole = EnumMap<Role, Value, 8>;
@@ -90,7 +90,7 @@ struct Scheme {
   /// Multiplies the Xavier standard deviation.
   PerRole<Rule> gain{};
   /// Every gain of layer l of L is also multiplied by (L − l + 1) to this power.
-  double layer_power = 0;
+  double gain_power_from_top = 0;
   /// In the paper's own encoder-decoder, round the encoder's coefficients as the paper does.
   bool paper_rounding = false;
   /// Multiply the learning rate, and Adam's ε, inside the layers.

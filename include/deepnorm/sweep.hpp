@@ -10,7 +10,7 @@
 namespace deepnorm {
 
 inline constexpr std::size_t max_learning_rates = 64;
-inline constexpr std::int64_t max_sweep_runs = 100'000;
+inline constexpr std::int64_t max_sweep_trainings = 100'000;
 
 /// Training runs over a grid of schemes, depths, learning rates and trials.
 struct SweepSettings {
@@ -23,7 +23,7 @@ struct SweepSettings {
   std::int64_t trials = 3;
 };
 
-struct SweepRun {
+struct SweepOutcome {
   double final_loss = 0;
   Diagnosis diagnosis = Diagnosis::learning;
   /// Fewer than the settings' if it was ended as hopeless.
@@ -37,11 +37,11 @@ struct SweepPoint {
   /// Rising.
   std::vector<double> learning_rates{};
   /// Rate by rate, and then by trial. Empty where a run is another shard's, or was not reached.
-  std::vector<std::optional<SweepRun>> runs{};
+  std::vector<std::optional<SweepOutcome>> outcomes{};
 
   [[nodiscard]] bool complete() const;
   /// Each of these needs a complete point, and takes or gives an index into learning_rates.
-  [[nodiscard]] std::vector<SweepRun> runs_at(std::size_t rate) const;
+  [[nodiscard]] std::vector<SweepOutcome> outcomes_at(std::size_t rate) const;
   /// The mean over the trials.
   [[nodiscard]] double final_loss(std::size_t rate) const;
   /// The worst of the trials'.

@@ -64,7 +64,7 @@ struct Snapshot {
   std::vector<double> gradient_norms{};
 };
 
-struct TrainingRun {
+struct TrainingHistory {
   Recipe recipe;
   /// One for each step taken.
   std::vector<double> losses{};
@@ -108,7 +108,7 @@ struct TrainingResult {
   BackendUsed backend;
   /// The progress callback stopped the run.
   bool partial = false;
-  std::vector<TrainingRun> runs{};
+  std::vector<TrainingHistory> histories{};
   std::optional<TextFacts> text{};
 };
 

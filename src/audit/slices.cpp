@@ -65,8 +65,8 @@ std::vector<Slice> measure_slices(const StackLayout& stack, Side side, WeightAud
     };
     if (name.fusion == Fusion::none) {
       const bool holds_gate = name.role == Role::up && matrix.rows == 2 * matrix.inner;
-      const std::vector<std::int64_t> runs(matrix.experts, matrix.rows * matrix.columns);
-      for (const Moments& moments : read_moments(*matrix.tensor, runs)) {
+      const std::vector<std::int64_t> stretches(matrix.experts, matrix.rows * matrix.columns);
+      for (const Moments& moments : read_moments(*matrix.tensor, stretches)) {
         add(*name.role, holds_gate ? matrix.inner : matrix.rows, moments);
       }
       continue;
@@ -76,9 +76,9 @@ std::vector<Slice> measure_slices(const StackLayout& stack, Side side, WeightAud
     }
     const FusedLayout layout =
         layouts[name.fusion].fits(matrix) ? layouts[name.fusion] : FusedLayout{};
-    std::vector<std::int64_t> runs = layout.outputs(matrix);
-    for (std::int64_t& run : runs) run *= matrix.transposed ? 1 : matrix.columns;
-    std::vector<Moments> moments = read_moments(*matrix.tensor, runs);
+    std::vector<std::int64_t> stretches = layout.outputs(matrix);
+    for (std::int64_t& stretch : stretches) stretch *= matrix.transposed ? 1 : matrix.columns;
+    std::vector<Moments> moments = read_moments(*matrix.tensor, stretches);
     if (layout.value_before_key) std::swap(moments[1], moments[2]);
     const std::vector<std::int64_t> rows = FusedLayout{}.outputs(matrix);
     add(Role::query, rows[0], moments[0]);

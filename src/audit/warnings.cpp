@@ -39,12 +39,14 @@ std::vector<std::string> warnings_about(const Model& model, const Recipe& recipe
           name_of(side)));
     }
     for (const Run& run : runs) {
-      if (run.norm_sites.sum || (run.alpha == 1 && run.layer_powers.alpha == 0)) continue;
+      if (run.norm_sites.sum || (run.alpha == 1 && run.layer_number_powers.alpha == 0)) continue;
       warnings.push_back(fmt::format(
           "alpha is {:.7g}{} in the pre-norm {}, where no norm undoes it: the residual stream is "
           "multiplied by it in every sublayer.",
           run.alpha,
-          run.layer_powers.alpha == 0 ? "" : fmt::format(" * l^({:g})", run.layer_powers.alpha),
+          run.layer_number_powers.alpha == 0
+              ? ""
+              : fmt::format(" * l^({:g})", run.layer_number_powers.alpha),
           name_of(side)));
     }
   }

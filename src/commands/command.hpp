@@ -5,15 +5,15 @@
 
 namespace deepnorm {
 
-/// Completes a command from its job: a struct of settings, whose table() declares them and whose
-/// run() serves a request once they are read.
-template <class Job>
-Command with_job(Job defaults, Command command) {
+/// Completes a command from its handler: a struct of settings, whose table() declares them and
+/// whose run() serves a request once they are read.
+template <class Handler>
+Command with_handler(Handler defaults, Command command) {
   command.flags = defaults.table().flags();
   command.action = [defaults](Arguments& arguments) {
-    Job job = defaults;
-    job.table().read(arguments);
-    return job.run(arguments);
+    Handler handler = defaults;
+    handler.table().read(arguments);
+    return handler.run(arguments);
   };
   return command;
 }

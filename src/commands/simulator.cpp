@@ -101,7 +101,7 @@ void name_real_measure(Arguments& arguments, const Simulation& s) {
                             model, name_of(s.optimizer), s.model.depth()));
 }
 
-struct ProbeJob {
+struct ProbeHandler {
   bool is_verification;
   ProbeSettings settings{};
   Execution execution{};
@@ -130,20 +130,20 @@ struct ProbeJob {
   }
 };
 
-struct MergeJob : Outputs {
+struct MergeHandler : Outputs {
   Report run(Arguments& arguments) const {
     return deliver(arguments, merge_report(arguments.files()));
   }
 };
 
-struct JudgeJob : Outputs {
+struct JudgeHandler : Outputs {
   Report run(Arguments& arguments) const {
     return deliver(arguments,
                    outside_report(read_outside_rates(arguments.document(), true), "judge", "file"));
   }
 };
 
-struct TrainJob {
+struct TrainHandler {
   TrainingSettings settings{Model{}};
   Execution execution{};
   bool strict = false;
@@ -165,12 +165,13 @@ struct TrainJob {
     Report made = report(result);
     const EnumMap<Diagnosis, Status, 4> statuses{
         {Status::done, Status::inconclusive, Status::failed, Status::failed}};
-    if (strict && !result.partial) made.status = statuses[result.runs.front().diagnosis.value()];
+    if (strict && !result.partial)
+      made.status = statuses[result.histories.front().diagnosis.value()];
     return outputs.deliver(arguments, made);
   }
 };
 
-struct SweepCommand {
+struct SweepHandler {
   SweepSettings settings{TrainingSettings{Model{}}};
   Execution execution{};
   std::optional<Shard> shard{};
@@ -192,7 +193,7 @@ struct SweepCommand {
   }
 };
 
-struct VectorJob {
+struct VectorHandler {
   Simulation s{.model = {}, .shape = {.width = 16, .ffn = 32}, .batch = 2, .sequence_length = 5};
   std::optional<std::string> path{};
 
@@ -220,7 +221,7 @@ struct VectorJob {
   }
 };
 
-struct ReportJob {
+struct ReportHandler {
   std::optional<std::string> page{};
   std::optional<std::string> picture{};
 
@@ -245,14 +246,14 @@ struct ReportJob {
   }
 };
 
-struct BackendsJob {
+struct BackendsHandler {
   static Table table() { return section("Output", {json_flag()}); }
   static Report run(const Arguments& /*arguments*/) {
     return backends_report(backend_statuses(), choose_engine({}).used).finish();
   }
 };
 
-struct SelfTestJob {
+struct SelfTestHandler {
   Execution execution{};
   std::optional<std::int64_t> layers{};
   std::optional<std::int64_t> trials{};
@@ -275,61 +276,66 @@ struct SelfTestJob {
 
 std::vector<Command> simulator_commands() {
   return {
-      with_job(ProbeJob{false},
-               {"measure",
-                "Measure how far one optimizer step moves the output, at given depths.",
-                {"deepnorm-sim measure --arch encdec -N 100 -M 100",
-                 "deepnorm-sim measure --arch decoder --depths 6,25,100 --compare postln --csv",
-                 "deepnorm-sim measure --arch encoder -N 24 --alpha 2.6 --beta 0.27 --lr 0.01"}}),
-      with_job(ProbeJob{true},
-               {"verify",
-                "Measure over a ladder of depths, and judge whether the update is bounded.",
-                {"deepnorm-sim verify --arch encdec -N 100 -M 100",
-                 "deepnorm-sim verify --arch decoder -M 100 --optimizer adam --train all "
-                 "--base-layers 6",
-                 "deepnorm-sim verify --arch encoder -N 48 --html report.html"}}),
-      with_job(MergeJob{}, {"merge",
-                            "Join the JSON of shards into what the whole run would have printed.",
-                            {"deepnorm-sim merge shard-*.json",
-                             "deepnorm-sim merge shard-*.json --json --html report.html"},
-                            "Every shard of one run, from measure, verify or sweep with --shard."}),
-      with_job(JudgeJob{},
-               {"judge",
-                "Give verify's verdict to rates that you measured in any framework.",
-                {"deepnorm-sim judge rates.json --svg ladder.svg"},
-                R"(One JSON file: {"points": [{"layers": 6, "trials": [0.091, 0.088], )"
-                R"("token_similarity": 0.1}, ...]}. A trial is rms(output change) / lr.)"}),
-      with_job(TrainJob{},
-               {"train",
-                "Train the stacks on your text or a toy task, and say whether they learn or stall.",
-                {"deepnorm-sim train --arch encdec -N 18 -M 18 --compare postln",
-                 "deepnorm-sim train --arch encdec -N 500 -M 500 --base-layers 18",
-                 "deepnorm-sim train --arch decoder -M 24 --text book.txt --lr 1e-3",
-                 "deepnorm-sim train --arch decoder -M 12 --scheme postln --warmup 100"}}),
-      with_job(SweepCommand{},
-               {"sweep",
-                "Train over a grid of learning rates and depths, to find the best and the highest.",
-                {"deepnorm-sim sweep --arch encoder --depths 4,16 --base-layers 4 --svg sweep.svg",
-                 "deepnorm-sim sweep --arch decoder -M 12 --text book.txt --lrs 3e-4,1e-3,3e-3 "
-                 "--compare preln"}}),
-      with_job(VectorJob{},
-               {"vector",
-                "Write weights, inputs and the right output, to test your own forward pass.",
-                {"deepnorm-sim vector --arch encoder -N 100 -o vector.safetensors"}}),
-      with_job(ReportJob{},
-               {"report",
-                "Draw saved JSON results as one self-contained page.",
-                {"deepnorm-sim report verify.json train.json -o report.html",
-                 "deepnorm-sim report verify.json --svg ladder.svg"},
-                "Results saved with --json from measure, verify, merge, judge, train or sweep."}),
-      with_job(BackendsJob{},
-               {"backends",
-                "List the back ends: which were built, which can run here, and why not.",
-                {"deepnorm-sim backends"}}),
-      with_job(SelfTestJob{},
-               {"selftest",
-                "Check every kernel of a back end against the reference, and time a probe.",
-                {"deepnorm-sim selftest", "deepnorm-sim selftest --backend cuda"}})};
+      with_handler(
+          ProbeHandler{false},
+          {"measure",
+           "Measure how far one optimizer step moves the output, at given depths.",
+           {"deepnorm-sim measure --arch encdec -N 100 -M 100",
+            "deepnorm-sim measure --arch decoder --depths 6,25,100 --compare postln --csv",
+            "deepnorm-sim measure --arch encoder -N 24 --alpha 2.6 --beta 0.27 --lr 0.01"}}),
+      with_handler(ProbeHandler{true},
+                   {"verify",
+                    "Measure over a ladder of depths, and judge whether the update is bounded.",
+                    {"deepnorm-sim verify --arch encdec -N 100 -M 100",
+                     "deepnorm-sim verify --arch decoder -M 100 --optimizer adam --train all "
+                     "--base-layers 6",
+                     "deepnorm-sim verify --arch encoder -N 48 --html report.html"}}),
+      with_handler(MergeHandler{},
+                   {"merge",
+                    "Join the JSON of shards into what the whole run would have printed.",
+                    {"deepnorm-sim merge shard-*.json",
+                     "deepnorm-sim merge shard-*.json --json --html report.html"},
+                    "Every shard of one run, from measure, verify or sweep with --shard."}),
+      with_handler(JudgeHandler{},
+                   {"judge",
+                    "Give verify's verdict to rates that you measured in any framework.",
+                    {"deepnorm-sim judge rates.json --svg ladder.svg"},
+                    R"(One JSON file: {"points": [{"layers": 6, "trials": [0.091, 0.088], )"
+                    R"("token_similarity": 0.1}, ...]}. A trial is rms(output change) / lr.)"}),
+      with_handler(
+          TrainHandler{},
+          {"train",
+           "Train the stacks on your text or a toy task, and say whether they learn or stall.",
+           {"deepnorm-sim train --arch encdec -N 18 -M 18 --compare postln",
+            "deepnorm-sim train --arch encdec -N 500 -M 500 --base-layers 18",
+            "deepnorm-sim train --arch decoder -M 24 --text book.txt --lr 1e-3",
+            "deepnorm-sim train --arch decoder -M 12 --scheme postln --warmup 100"}}),
+      with_handler(
+          SweepHandler{},
+          {"sweep",
+           "Train over a grid of learning rates and depths, to find the best and the highest.",
+           {"deepnorm-sim sweep --arch encoder --depths 4,16 --base-layers 4 --svg sweep.svg",
+            "deepnorm-sim sweep --arch decoder -M 12 --text book.txt --lrs 3e-4,1e-3,3e-3 "
+            "--compare preln"}}),
+      with_handler(VectorHandler{},
+                   {"vector",
+                    "Write weights, inputs and the right output, to test your own forward pass.",
+                    {"deepnorm-sim vector --arch encoder -N 100 -o vector.safetensors"}}),
+      with_handler(
+          ReportHandler{},
+          {"report",
+           "Draw saved JSON results as one self-contained page.",
+           {"deepnorm-sim report verify.json train.json -o report.html",
+            "deepnorm-sim report verify.json --svg ladder.svg"},
+           "Results saved with --json from measure, verify, merge, judge, train or sweep."}),
+      with_handler(BackendsHandler{},
+                   {"backends",
+                    "List the back ends: which were built, which can run here, and why not.",
+                    {"deepnorm-sim backends"}}),
+      with_handler(SelfTestHandler{},
+                   {"selftest",
+                    "Check every kernel of a back end against the reference, and time a probe.",
+                    {"deepnorm-sim selftest", "deepnorm-sim selftest --backend cuda"}})};
 }
 
 Report run(std::string_view command, const Request& request, const Listener& listener) {

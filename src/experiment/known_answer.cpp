@@ -42,14 +42,14 @@ class ForwardModel {
   /// Biases and norms are moved off 0 and 1, so that a layer that ignores one fails. They move
   /// little enough that the input, and each sublayer's trace, reach the output.
   void draw(std::uint64_t seed) {
-    const RandomStream run{philox::subkey(seed, 0)};
+    const RandomStream root{philox::subkey(seed, 0)};
     RandomStream noise{philox::subkey(seed, 1)};
     for_each_tensor([&](const Frame& frame, int module, Part part, const Matrix& tensor) {
       const Module& own = frame.module(module);
       const StackConstants& c = *frame.block.constants;
       ++noise.first_trial;
       if (own.is_matrix(part)) {
-        initialize(*backend_, frame.parameters(module), frame.block, module, run);
+        initialize(*backend_, frame.parameters(module), frame.block, module, root);
         return set(tensor, values_of(*backend_, tensor));
       }
       backend_->draw_normal(tensor, noise,
@@ -187,7 +187,7 @@ void leave_alpha_off(Graph& graph) {
 }
 
 double alpha_of(const Block& block) {
-  return Factor{block.kind->run.alpha, block.kind->run.layer_powers.alpha}.at(
+  return Factor{block.kind->run.alpha, block.kind->run.layer_number_powers.alpha}.at(
       std::max<Index>(block.layer, 0));
 }
 

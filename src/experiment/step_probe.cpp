@@ -37,7 +37,7 @@ double theorem_factor(const Block& block, const Shape& shape) {
   const Sublayer& branches = block.kind->branches;
   const Run& run = block.kind->run;
   if (branches.size() != 1 || !bound_covers(run.norm_sites, branches[0] == Branch::convolution) ||
-      run.input_multiplier != 1 || run.layer_powers != LayerPowers{} ||
+      run.input_multiplier != 1 || run.layer_number_powers != LayerNumberPowers{} ||
       (branches[0] == Branch::feed_forward && shape.activation == Activation::swiglu)) {
     return no_number;
   }
@@ -63,12 +63,12 @@ StepProbe::StepProbe(Arena& arena, const Network& network, const StepSettings& s
           arena.take(network.dimensions().sequence_length > 1 ? network.dimensions().batch : 1,
                      network.dimensions().shape.width)) {}
 
-void StepProbe::draw_task(Backend& backend, const RandomStream& run) const {
+void StepProbe::draw_task(Backend& backend, const RandomStream& root) const {
   for (const Side side : network_.sides()) {
-    backend.draw_normal(passes_.values().input(side), stream_for(run, TaskTensor::input, side), 1);
+    backend.draw_normal(passes_.values().input(side), stream_for(root, TaskTensor::input, side), 1);
   }
-  head_.draw(backend, stream_for(run, TaskTensor::head));
-  backend.draw_one_hot(head_.targets, stream_for(run, TaskTensor::labels));
+  head_.draw(backend, stream_for(root, TaskTensor::head));
+  backend.draw_one_hot(head_.targets, stream_for(root, TaskTensor::labels));
 }
 
 // For n unit vectors u, the cosines of all ordered pairs add up to |Σu|² − Σ|u|².

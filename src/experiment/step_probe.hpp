@@ -36,7 +36,7 @@ class StepProbe {
   [[nodiscard]] const Matrix& change() const { return moved_.output(); }
 
   /// Draws the stacks' inputs, the head and the labels.
-  void draw_task(Backend& backend, const RandomStream& run) const;
+  void draw_task(Backend& backend, const RandomStream& root) const;
   std::vector<Trial> run(Backend& backend, Weights& weights, const Passes::Visit& on_block);
 
  private:

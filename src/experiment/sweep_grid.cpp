@@ -23,25 +23,26 @@ constexpr double grid_ratio = 3;
 }  // namespace
 
 bool SweepPoint::complete() const {
-  return std::all_of(runs.begin(), runs.end(), [](const auto& run) { return run.has_value(); });
+  return std::all_of(outcomes.begin(), outcomes.end(),
+                     [](const auto& outcome) { return outcome.has_value(); });
 }
 
-std::vector<SweepRun> SweepPoint::runs_at(std::size_t rate) const {
-  std::vector<SweepRun> own(runs.size() / learning_rates.size());
+std::vector<SweepOutcome> SweepPoint::outcomes_at(std::size_t rate) const {
+  std::vector<SweepOutcome> own(outcomes.size() / learning_rates.size());
   for (std::size_t trial = 0; trial < own.size(); ++trial)
-    own[trial] = runs.at(rate * own.size() + trial).value();
+    own[trial] = outcomes.at(rate * own.size() + trial).value();
   return own;
 }
 
 double SweepPoint::final_loss(std::size_t rate) const {
   std::vector<double> losses;
-  for (const SweepRun& run : runs_at(rate)) losses.push_back(run.final_loss);
+  for (const SweepOutcome& outcome : outcomes_at(rate)) losses.push_back(outcome.final_loss);
   return mean(losses);
 }
 
 Diagnosis SweepPoint::diagnosis(std::size_t rate) const {
   Diagnosis worst = Diagnosis::learned;
-  for (const SweepRun& run : runs_at(rate)) worst = std::max(worst, run.diagnosis);
+  for (const SweepOutcome& outcome : outcomes_at(rate)) worst = std::max(worst, outcome.diagnosis);
   return worst;
 }
 
@@ -78,18 +79,22 @@ SweepResult plan_sweep(SweepSettings settings) {
   if (rates.size() > max_learning_rates)
     throw InputError(fmt::format("--lrs has over {} rates. Give fewer.", max_learning_rates));
   const std::int64_t grid = rates.empty() ? 2 * rates_on_each_side + 1 : std::ssize(rates);
-  if (settings.trials < 1 || settings.trials > max_sweep_runs / (grid * std::ssize(ladder.series) *
-                                                                 std::ssize(settings.depths))) {
+  if (settings.trials < 1 ||
+      settings.trials >
+          max_sweep_trainings / (grid * std::ssize(ladder.series) * std::ssize(settings.depths))) {
     throw InputError(fmt::format(
         "schemes, depths, rates and trials must multiply to 1 to {} runs. Change --trials.",
-        max_sweep_runs));
+        max_sweep_trainings));
   }
   SweepResult result{settings};
   for (const Series& series : ladder.series) {
     result.series.push_back({series.recipe});
     for (const Point& point : series.points)
       result.series.back().points.push_back(
-          {point.model, {}, rates, std::vector<std::optional<SweepRun>>(grid * settings.trials)});
+          {point.model,
+           {},
+           rates,
+           std::vector<std::optional<SweepOutcome>>(grid * settings.trials)});
   }
   return result;
 }
@@ -109,10 +114,10 @@ void centre_grids(SweepResult& result, const ProbeResult& probe) {
   }
 }
 
-std::vector<std::int64_t> runs_of_shard(const SweepResult& result, std::size_t series,
-                                        std::size_t point, const Shard& shard) {
+std::vector<std::int64_t> trainings_of_shard(const SweepResult& result, std::size_t series,
+                                             std::size_t point, const Shard& shard) {
   return dealt_to(shard, static_cast<std::int64_t>(point * result.series.size() + series),
-                  std::ssize(result.series[series].points[point].runs));
+                  std::ssize(result.series[series].points[point].outcomes));
 }
 
 }  // namespace deepnorm

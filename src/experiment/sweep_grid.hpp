@@ -13,7 +13,7 @@ ProbeSettings starting_probe(const SweepSettings& settings);
 void centre_grids(SweepResult& result, const ProbeResult& probe);
 
 /// The indices of the point's runs that belong to the shard.
-std::vector<std::int64_t> runs_of_shard(const SweepResult& result, std::size_t series,
-                                        std::size_t point, const Shard& shard);
+std::vector<std::int64_t> trainings_of_shard(const SweepResult& result, std::size_t series,
+                                             std::size_t point, const Shard& shard);
 
 }  // namespace deepnorm

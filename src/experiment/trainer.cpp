@@ -18,11 +18,11 @@ constexpr Index groups = PerGroup<int>{}.values.size();
 template <class Rows>
 void upload_one_hot(Backend& backend, const Matrix& out, Rows rows_of) {
   std::vector<double> values(out.trials * out.rows * out.columns);
-  for (Index run = 0; run < out.trials; ++run) {
-    const std::vector<int>& rows = rows_of(run);
+  for (Index trial = 0; trial < out.trials; ++trial) {
+    const std::vector<int>& rows = rows_of(trial);
     for (Index column = 0; column < out.columns; ++column) {
       if (rows[column] != Batch::unscored)
-        values[(run * out.rows + rows[column]) * out.columns + column] = 1;
+        values[(trial * out.rows + rows[column]) * out.columns + column] = 1;
     }
   }
   backend.upload(out, values.data());
@@ -84,26 +84,26 @@ std::vector<Matrix> Trainer::tables() const {
   return all;
 }
 
-void Trainer::initialize_block(Backend& backend, const Block& block, const RandomStream& run) {
+void Trainer::initialize_block(Backend& backend, const Block& block, const RandomStream& root) {
   for (int module = 0; module < std::ssize(block.graph().modules); ++module) {
-    deepnorm::initialize(backend, weights_.get(backend, block, module), block, module, run);
+    deepnorm::initialize(backend, weights_.get(backend, block, module), block, module, root);
   }
   for (const auto& moment : moments_) {
     if (moment) backend.fill(moment->stored(block), 0);
   }
 }
 
-void Trainer::initialize(Backend& backend, const RandomStream& run, const Pause& pause) {
+void Trainer::initialize(Backend& backend, const RandomStream& root, const Pause& pause) {
   const Index window = buffers_.size() > 1 ? recent_blocks * recent_blocks : 1;
   for (Index begin = 0; begin < network_.blocks(); begin += window) {
     const Index end = std::min(begin + window, network_.blocks());
     backend.run_tasks(end - begin, static_cast<int>(buffers_.size()),
                       [&](Index index, int /*thread*/, Backend& own) {
-                        initialize_block(own, network_.block(begin + index), run);
+                        initialize_block(own, network_.block(begin + index), root);
                       });
     pause(begin, end);
   }
-  head_.draw(backend, stream_for(run, TaskTensor::head));
+  head_.draw(backend, stream_for(root, TaskTensor::head));
   const auto clear_moments = [&](const Tensor& tensor) {
     for (int i = 0; i < rule_.moments; ++i) backend.fill(tensor.moments[i], 0);
   };
@@ -114,7 +114,7 @@ void Trainer::initialize(Backend& backend, const RandomStream& run, const Pause&
   }
   for (const Embedding& embedding : embeddings_) {
     const TaskTensor name = embedding.is_position ? TaskTensor::positions : TaskTensor::input;
-    backend.draw_normal(embedding.table.value, stream_for(run, name, embedding.side), 1);
+    backend.draw_normal(embedding.table.value, stream_for(root, name, embedding.side), 1);
     clear_moments(embedding.table);
     if (embedding.is_position)
       upload_one_hot(
@@ -128,8 +128,8 @@ const Matrix& Trainer::evaluate(Backend& backend, const std::vector<Batch>& batc
     const Matrix& input = passes_.inputs[embedding.side];
     if (!embedding.is_position) {
       upload_one_hot(
-          backend, embedding.one_hot, [&](Index run) -> const auto& {
-            return batches[run].inputs[embedding.side];
+          backend, embedding.one_hot, [&](Index trial) -> const auto& {
+            return batches[trial].inputs[embedding.side];
           });
     }
     backend.multiply(input, {.a = embedding.table.value,
@@ -143,7 +143,7 @@ const Matrix& Trainer::evaluate(Backend& backend, const std::vector<Batch>& batc
 
 std::vector<double> Trainer::score(Backend& backend, const std::vector<Batch>& batches) {
   upload_one_hot(
-      backend, head_.targets, [&](Index run) -> const auto& { return batches[run].answers; });
+      backend, head_.targets, [&](Index trial) -> const auto& { return batches[trial].answers; });
   const std::vector<int>& answers = batches.front().answers;
   head_.score(backend, passes_.output_cotangent, passes_.output,
               std::ssize(answers) - std::count(answers.begin(), answers.end(), Batch::unscored));

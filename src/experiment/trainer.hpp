@@ -31,7 +31,7 @@ class Trainer {
   Trainer(Arena& arena, const Network& network, Optimizer optimizer, Trained trained, Index symbols,
           const TrainerLayout& layout);
 
-  void initialize(Backend& backend, const RandomStream& run, const Pause& pause);
+  void initialize(Backend& backend, const RandomStream& root, const Pause& pause);
   /// The forward pass alone. Returns the last stack's output, [feature][token].
   const Matrix& evaluate(Backend& backend, const std::vector<Batch>& batches,
                          const SlicedPasses::Visit& visit, const Pause& pause);
@@ -74,7 +74,7 @@ class Trainer {
   /// For Trainer::rates_. A final norm, the embeddings and the head have no side.
   [[nodiscard]] Matrix rate_for(std::optional<Side> side, Group group) const;
   void upload_rates(Backend& backend, const std::vector<double>& learning_rates) const;
-  void initialize_block(Backend& backend, const Block& block, const RandomStream& run);
+  void initialize_block(Backend& backend, const Block& block, const RandomStream& root);
   void update_block(Backend& backend, const Buffers& buffers, const Block& block,
                     const AdamStep& step, const Matrix& squares);
   void update_table(Backend& backend, const Tensor& table, Product gradient,

@@ -28,29 +28,29 @@ double recent_mean(const std::vector<double>& losses, std::ptrdiff_t count,
   return mean({end - std::min(count, end - losses.begin()), end});
 }
 
-class GroupTraining {
+class CohortTraining {
  public:
-  GroupTraining(std::span<TrainingRun> runs, const RunGroup& group, Arena& arena,
-                const TrainerLayout& layout, Backend& backend,
-                const std::function<void(double)>& advance)
-      : runs_(runs),
-        group_(group),
+  CohortTraining(std::span<TrainingHistory> histories, const Cohort& cohort, Arena& arena,
+                 const TrainerLayout& layout, Backend& backend,
+                 const std::function<void(double)>& advance)
+      : histories_(histories),
+        cohort_(cohort),
         backend_(backend),
         advance_(advance),
-        trainer_(arena, group.network, settings_.simulation.optimizer, settings_.simulation.trained,
-                 symbols_of(settings_), layout) {
-    if (!group.is_sweep) recorder_.emplace(arena, group.network);
+        trainer_(arena, cohort.network, settings_.simulation.optimizer,
+                 settings_.simulation.trained, symbols_of(settings_), layout) {
+    if (!cohort.is_sweep) recorder_.emplace(arena, cohort.network);
     stream_.key = philox::subkey(settings_.simulation.seed, 0);
   }
 
   void run() {
     trainer_.initialize(backend_, stream_, may_stop_);
     if (recorder_) {
-      runs_.front().stations = recorder_->stations();
+      histories_.front().stations = recorder_->stations();
       recorder_->keep_first_output(backend_, evaluate(batches_for(0)));
     }
     std::int64_t step = 1;
-    for (; step <= settings_.steps && take_step(step); ++step) end_runs(step);
+    for (; step <= settings_.steps && take_step(step); ++step) end_trainings(step);
     advance_(static_cast<double>(settings_.steps + 1 - step) /
              static_cast<double>(settings_.steps));
   }
@@ -59,10 +59,10 @@ class GroupTraining {
   [[nodiscard]] std::vector<Batch> batches_for(std::int64_t step) const {
     const std::uint64_t key = stream_for(stream_, TaskTensor::labels).key;
     std::vector<Batch> batches;
-    for (std::uint32_t run = 0; run < runs_.size(); ++run) {
+    for (std::uint32_t i = 0; i < histories_.size(); ++i) {
       const std::uint32_t trial =
-          (stream_.first_trial + run * stream_.trial_step) % stream_.trial_period;
-      batches.push_back(group_.task.batch(trial == 0 ? key : philox::subkey(key, trial), step));
+          (stream_.first_trial + i * stream_.trial_step) % stream_.trial_period;
+      batches.push_back(cohort_.task.batch(trial == 0 ? key : philox::subkey(key, trial), step));
     }
     return batches;
   }
@@ -75,8 +75,8 @@ class GroupTraining {
   }
 
   [[nodiscard]] bool have_all_ended() const {
-    return std::all_of(runs_.begin(), runs_.end(),
-                       [](const TrainingRun& run) { return run.diagnosis; });
+    return std::all_of(histories_.begin(), histories_.end(),
+                       [](const TrainingHistory& history) { return history.diagnosis; });
   }
 
   /// Returns false if there is no run left to take it. One that has ended is carried along.
@@ -87,15 +87,15 @@ class GroupTraining {
     const std::vector<Batch> batches = batches_for(step);
     evaluate(batches, records);
     const std::vector<double> losses = trainer_.score(backend_, batches);
-    for (std::size_t i = 0; i < runs_.size(); ++i) {
-      if (runs_[i].diagnosis) continue;
-      runs_[i].losses.push_back(losses[i]);
+    for (std::size_t i = 0; i < histories_.size(); ++i) {
+      if (histories_[i].diagnosis) continue;
+      histories_[i].losses.push_back(losses[i]);
       if (std::isfinite(losses[i])) continue;
-      runs_[i].diverged_at = step;
-      runs_[i].diagnosis = Diagnosis::diverged;
+      histories_[i].diverged_at = step;
+      histories_[i].diagnosis = Diagnosis::diverged;
     }
     if (have_all_ended()) return false;
-    std::vector<double> rates = group_.learning_rates;
+    std::vector<double> rates = cohort_.learning_rates;
     for (double& rate : rates)
       rate *= static_cast<double>(step) / static_cast<double>(std::max(step, settings_.warmup));
     trainer_.descend(
@@ -103,10 +103,10 @@ class GroupTraining {
         [&](const Block& block) { return records ? recorder_->gradient_squares(block) : Matrix{}; },
         [&](Index begin, Index end) {
           advance_(static_cast<double>(end - begin) /
-                   static_cast<double>(group_.network.blocks() * settings_.steps));
+                   static_cast<double>(cohort_.network.blocks() * settings_.steps));
         });
     if (records)
-      runs_.front().snapshots.push_back(
+      histories_.front().snapshots.push_back(
           recorder_->finish(backend_, step, evaluate(batches_for(0))));
     return true;
   }
@@ -118,50 +118,50 @@ class GroupTraining {
     };
     // On masked bytes, healthy runs stay flat at chance for as long.
     const bool is_masked = settings_.text && settings_.simulation.model.arch() == Arch::encoder;
-    return group_.is_sweep && yardstick_.is_learnable && !is_masked && is_late(step) &&
+    return cohort_.is_sweep && yardstick_.is_learnable && !is_masked && is_late(step) &&
            !is_late(step - 1);
   }
 
   /// It does no better than chance, and has stopped falling.
-  [[nodiscard]] bool is_hopeless(const TrainingRun& run) const {
+  [[nodiscard]] bool is_hopeless(const TrainingHistory& history) const {
     constexpr std::ptrdiff_t window = 50;
-    const double recent = recent_mean(run.losses, window);
-    const double chance = group_.task.text ? group_.task.text->entropy : yardstick_.chance;
-    return recent > 0.98 * chance && recent > 0.99 * recent_mean(run.losses, window, window);
+    const double recent = recent_mean(history.losses, window);
+    const double chance = cohort_.task.text ? cohort_.task.text->entropy : yardstick_.chance;
+    return recent > 0.98 * chance && recent > 0.99 * recent_mean(history.losses, window, window);
   }
 
   std::vector<double> held_out_losses() {
-    std::vector<double> means(runs_.size());
-    for (const Batch& batch : group_.task.held_out) {
-      const std::vector<Batch> batches(runs_.size(), batch);
+    std::vector<double> means(histories_.size());
+    for (const Batch& batch : cohort_.task.held_out) {
+      const std::vector<Batch> batches(histories_.size(), batch);
       evaluate(batches);
       const std::vector<double> losses = trainer_.score(backend_, batches);
       for (std::size_t i = 0; i < means.size(); ++i)
-        means[i] += losses[i] / static_cast<double>(group_.task.held_out.size());
+        means[i] += losses[i] / static_cast<double>(cohort_.task.held_out.size());
     }
     return means;
   }
 
-  void end_runs(std::int64_t step) {
+  void end_trainings(std::int64_t step) {
     const bool is_last = step == settings_.steps;
     if (!is_last && !is_checkpoint(step)) return;
     std::vector<double> held_out;
-    for (std::size_t i = 0; i < runs_.size(); ++i) {
-      TrainingRun& run = runs_[i];
-      if (run.diagnosis || !(is_last || is_hopeless(run))) continue;
-      if (group_.task.text && held_out.empty()) held_out = held_out_losses();
-      const double loss = group_.task.text ? held_out[i] : run.training_loss();
+    for (std::size_t i = 0; i < histories_.size(); ++i) {
+      TrainingHistory& history = histories_[i];
+      if (history.diagnosis || !(is_last || is_hopeless(history))) continue;
+      if (cohort_.task.text && held_out.empty()) held_out = held_out_losses();
+      const double loss = cohort_.task.text ? held_out[i] : history.training_loss();
       if (!is_last && loss <= yardstick_.stalled_above) continue;
-      if (group_.task.text) run.held_out_loss = loss;
-      run.diagnosis = diagnose(loss, settings_, yardstick_);
+      if (cohort_.task.text) history.held_out_loss = loss;
+      history.diagnosis = diagnose(loss, settings_, yardstick_);
     }
   }
 
-  std::span<TrainingRun> runs_;
-  const RunGroup& group_;
-  const TrainingSettings& settings_ = group_.settings;
-  Yardstick yardstick_ = yardstick_of(group_.task.text);
-  RandomStream stream_ = group_.trials;
+  std::span<TrainingHistory> histories_;
+  const Cohort& cohort_;
+  const TrainingSettings& settings_ = cohort_.settings;
+  Yardstick yardstick_ = yardstick_of(cohort_.task.text);
+  RandomStream stream_ = cohort_.trials;
   Backend& backend_;
   const std::function<void(double)>& advance_;
   Trainer::Pause may_stop_ = [this](Index, Index) { advance_(0); };
@@ -171,11 +171,11 @@ class GroupTraining {
 
 }  // namespace
 
-double TrainingRun::training_loss() const { return recent_mean(losses, 10); }
+double TrainingHistory::training_loss() const { return recent_mean(losses, 10); }
 
-double TrainingRun::final_loss() const { return held_out_loss.value_or(training_loss()); }
+double TrainingHistory::final_loss() const { return held_out_loss.value_or(training_loss()); }
 
-double TrainingRun::first_update() const {
+double TrainingHistory::first_update() const {
   return snapshots.empty() ? std::numeric_limits<double>::quiet_NaN() : snapshots.front().update;
 }
 
@@ -222,10 +222,10 @@ Network training_network(const TrainingSettings& settings, const Model& model,
   return network_of(simulation, model, recipe);
 }
 
-void train_group(std::span<TrainingRun> runs, const RunGroup& group, Arena& arena,
-                 const TrainerLayout& layout, Backend& backend,
-                 const std::function<void(double)>& advance) {
-  GroupTraining(runs, group, arena, layout, backend, advance).run();
+void train_cohort(std::span<TrainingHistory> histories, const Cohort& cohort, Arena& arena,
+                  const TrainerLayout& layout, Backend& backend,
+                  const std::function<void(double)>& advance) {
+  CohortTraining(histories, cohort, arena, layout, backend, advance).run();
 }
 
 }  // namespace deepnorm

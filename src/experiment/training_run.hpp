@@ -18,7 +18,7 @@ Network training_network(const TrainingSettings& settings, const Model& model,
                          const Recipe& recipe);
 
 /// Runs of one network that take their steps together, one in each trial of an arena.
-struct RunGroup {
+struct Cohort {
   const TrainingSettings& settings;
   const Task& task;
   const Network& network;
@@ -31,8 +31,8 @@ struct RunGroup {
 
 /// Fills in one of `runs` for each learning rate. `advance` gets each further share of the group's
 /// work that is done, and may throw to end it.
-void train_group(std::span<TrainingRun> runs, const RunGroup& group, Arena& arena,
-                 const TrainerLayout& layout, Backend& backend,
-                 const std::function<void(double)>& advance);
+void train_cohort(std::span<TrainingHistory> histories, const Cohort& cohort, Arena& arena,
+                  const TrainerLayout& layout, Backend& backend,
+                  const std::function<void(double)>& advance);
 
 }  // namespace deepnorm

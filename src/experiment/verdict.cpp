@@ -83,8 +83,9 @@ std::string muting_of(const Series& series) {
     for (const Side side : point.model.sides()) {
       double share = 0;
       for (const Run& run : constants[side].runs) {
-        const double by_layer = std::pow(static_cast<double>(constants[side].layers),
-                                         run.layer_powers.branch - run.layer_powers.alpha);
+        const double by_layer =
+            std::pow(static_cast<double>(constants[side].layers),
+                     run.layer_number_powers.branch - run.layer_number_powers.alpha);
         share += static_cast<double>(run.sublayers) * run.branch_multiplier / run.alpha *
                  std::max(1.0, by_layer);
       }

@@ -123,22 +123,22 @@ std::vector<StoredTensor> read_safetensors_header(const std::string& path) {
 }
 
 std::vector<Moments> read_moments(const StoredTensor& tensor,
-                                  const std::vector<std::int64_t>& runs) {
+                                  const std::vector<std::int64_t>& stretches) {
   const Dtype dtype = tensor.dtype.value();
   const auto size = static_cast<std::int64_t>(bytes_of(dtype));
-  std::vector<Moments> moments(runs.size());
-  std::size_t run = 0;
-  std::int64_t left_in_run = runs.front();
+  std::vector<Moments> moments(stretches.size());
+  std::size_t stretch = 0;
+  std::int64_t left_in_stretch = stretches.front();
   stream_bytes(tensor, [&](std::string_view bytes) {
     const std::int64_t count = std::ssize(bytes) / size;
     for (std::int64_t at = 0; at < count;) {
-      const std::int64_t taken = std::min(left_in_run, count - at);
-      moments[run].add(bytes.data() + at * size, taken, dtype);
+      const std::int64_t taken = std::min(left_in_stretch, count - at);
+      moments[stretch].add(bytes.data() + at * size, taken, dtype);
       at += taken;
-      left_in_run -= taken;
-      if (left_in_run > 0) continue;
-      run = (run + 1) % runs.size();
-      left_in_run = runs[run];
+      left_in_stretch -= taken;
+      if (left_in_stretch > 0) continue;
+      stretch = (stretch + 1) % stretches.size();
+      left_in_stretch = stretches[stretch];
     }
   });
   return moments;

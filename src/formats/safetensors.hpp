@@ -39,10 +39,10 @@ struct StoredTensor {
 /// InputError if it is another kind of file, is cut short, or its header does not fit its data.
 std::vector<StoredTensor> read_safetensors_header(const std::string& path);
 
-/// Streams a tensor of floats through a small buffer. Its values are dealt in turn to runs of the
-/// given positive lengths, over and over, and each run has its own moments.
+/// Streams a tensor of floats through a small buffer. Its values are dealt in turn to stretches of
+/// the given positive lengths, over and over, and each stretch has its own moments.
 std::vector<Moments> read_moments(const StoredTensor& tensor,
-                                  const std::vector<std::int64_t>& runs);
+                                  const std::vector<std::int64_t>& stretches);
 
 /// Streams a tensor that has no `dtype`, and says whether it holds NaN or infinity.
 bool holds_non_finite(const StoredTensor& tensor);

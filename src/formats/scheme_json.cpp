@@ -130,7 +130,7 @@ std::vector<std::string> site_names(const NormSites& sites) {
 
 Json runs_json(const StackConstants& constants) {
   return json_list(constants.runs, [](const Run& run) {
-    const LayerPowers& p = run.layer_powers;
+    const LayerNumberPowers& p = run.layer_number_powers;
     return Json{
         {"sublayers", run.sublayers},
         {"norm_sites", site_names(run.norm_sites)},
@@ -159,7 +159,7 @@ Json scheme_json(const Scheme& scheme) {
   if (scheme.alpha != plain.alpha) json["alpha"] = rule_json(scheme.alpha);
   if (scheme.branch != plain.branch) json["branch"] = rule_json(scheme.branch);
   if (scheme.gain != plain.gain) json["gain"] = rules_json(scheme.gain);
-  if (scheme.layer_power != 0) json["layer_power"] = scheme.layer_power;
+  if (scheme.gain_power_from_top != 0) json["layer_power"] = scheme.gain_power_from_top;
   if (has_inner_key) json["inner_norm"] = true;
   if (scheme.paper_rounding) json["paper_rounding"] = true;
   if (scheme.learning_rate != plain.learning_rate) {
@@ -198,7 +198,8 @@ Scheme read_scheme(const JsonField& document, const std::string& default_name) {
   scheme.adam_epsilon = rule_or(document, "adam_epsilon", {});
   scheme.gain = read_gains(document.optional("gain").value_or(parse_json("{}", "")),
                            rule_or(document, "beta", {}));
-  if (const auto field = document.optional("layer_power")) scheme.layer_power = field->number();
+  if (const auto field = document.optional("layer_power"))
+    scheme.gain_power_from_top = field->number();
   if (const auto field = document.optional("inner_norm"); field && field->boolean()) {
     scheme.norm_sites.inner = true;
     for (RunRule& run : scheme.lower_runs) run.norm_sites.inner = true;

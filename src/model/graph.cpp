@@ -51,7 +51,7 @@ ValueId Graph::add(Factor a, ValueId x, Factor b, ValueId y) {
 }
 
 ValueId Graph::scale(Factor a, ValueId x) {
-  return a.value == 1 && a.layer_power == 0 ? x : add_node(AddOp{{a}}, {x});
+  return a.value == 1 && a.layer_number_power == 0 ? x : add_node(AddOp{{a}}, {x});
 }
 
 ValueId Graph::normalize(ValueId x, bool centre, double epsilon, Index heads) {
@@ -95,7 +95,7 @@ void Graph::fuse_additions() {
     if (!std::holds_alternative<AddOp>(sum.op) || sum.inputs.size() == 1) continue;
     const auto product = product_read_once(sum.inputs[1].value);
     const auto [a, b] = std::get<AddOp>(sum.op).weights;
-    if (product == nodes.end() || a.layer_power != 0 || b.layer_power != 0) continue;
+    if (product == nodes.end() || a.layer_number_power != 0 || b.layer_number_power != 0) continue;
     const int index = std::get<LinearOp>(product->op).module;
     modules[index].scale = b.value;
     modules[index].output = sum.output;

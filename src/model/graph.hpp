@@ -88,13 +88,13 @@ struct LinearOp {
   int module = 0;
   double residual_scale = 1;
 };
-/// value · l^layer_power, in layer l from 1.
+/// value · l^layer_number_power, in layer l from 1.
 struct Factor {
   double value = 1;
-  double layer_power = 0;
+  double layer_number_power = 0;
 
   [[nodiscard]] double at(Index layer) const {
-    return value * std::pow(static_cast<double>(layer + 1), layer_power);
+    return value * std::pow(static_cast<double>(layer + 1), layer_number_power);
   }
 };
 /// a·x₀ + b·x₁, the residual addition; a·x₀ if there is one input.

@@ -25,10 +25,10 @@ struct BlockBuilder {
     const Branch first = block.branches.front();
     const std::string name =
         (first == Branch::feed_forward ? "final" : branch_name(first)) + "_layer_norm";
-    const ValueId in =
-        graph.scale({run.input_multiplier, run.layer_powers.input}, norm_if(sites.input, name, x));
-    Factor alpha{run.alpha, run.layer_powers.alpha};
-    const Factor b{run.branch_multiplier, run.layer_powers.branch};
+    const ValueId in = graph.scale({run.input_multiplier, run.layer_number_powers.input},
+                                   norm_if(sites.input, name, x));
+    Factor alpha{run.alpha, run.layer_number_powers.alpha};
+    const Factor b{run.branch_multiplier, run.layer_number_powers.branch};
     for (const Branch f : block.branches) {
       const ValueId out = norm_if(sites.output, branch_name(f) + "_output_norm", branch(f, in));
       x = graph.add(std::exchange(alpha, {}), x, b, out);

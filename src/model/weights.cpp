@@ -14,13 +14,13 @@ RandomStream named(RandomStream stream, std::uint64_t name) {
 }
 
 // The name leaves out the norms, so every scheme and every set of trained tensors draws the same.
-RandomStream stream_of_matrix(const RandomStream& run, const Block& block, int module) {
+RandomStream stream_of_matrix(const RandomStream& root, const Block& block, int module) {
   const std::vector<Module>& modules = block.graph().modules;
   const auto matrices_before = std::count_if(modules.begin(), modules.begin() + module,
                                              [](const Module& u) { return !u.is_norm(); });
   const auto sublayer =
       static_cast<std::uint64_t>(2 * block.position + static_cast<int>(block.side));
-  return named(run, sublayer << 16U | static_cast<std::uint64_t>(matrices_before));
+  return named(root, sublayer << 16U | static_cast<std::uint64_t>(matrices_before));
 }
 
 double deviation_of(const Block& block, const Module& own) {
@@ -30,16 +30,16 @@ double deviation_of(const Block& block, const Module& own) {
 
 }  // namespace
 
-RandomStream stream_for(const RandomStream& run, TaskTensor tensor, Side side) {
-  return named(run, ~(static_cast<std::uint64_t>(tensor) + static_cast<std::uint64_t>(side)));
+RandomStream stream_for(const RandomStream& root, TaskTensor tensor, Side side) {
+  return named(root, ~(static_cast<std::uint64_t>(tensor) + static_cast<std::uint64_t>(side)));
 }
 
 void initialize(Backend& backend, const Parameters& out, const Block& block, int module,
-                const RandomStream& run) {
+                const RandomStream& root) {
   const Module& own = block.graph().modules[module];
   if (!out.bias.absent()) backend.fill(out.bias, 0);
   if (own.is_norm()) return backend.fill(out.weight, 1);
-  backend.draw_normal(out.weight, stream_of_matrix(run, block, module), deviation_of(block, own));
+  backend.draw_normal(out.weight, stream_of_matrix(root, block, module), deviation_of(block, own));
 }
 
 void Weights::multiply(Backend& backend, const Block& block, int module, const Matrix& out,
@@ -71,14 +71,14 @@ Parameters DrawnWeights::get(Backend& backend, const Block& block, int module) {
   if (std::exchange(block_held_, block.number) != block.number) {
     module_held_.assign(block.graph().modules.size(), false);
   }
-  if (!module_held_[module]) initialize(backend, parameters, block, module, run_);
+  if (!module_held_[module]) initialize(backend, parameters, block, module, root_);
   module_held_[module] = true;
   return parameters;
 }
 
-TiledWeights::TiledWeights(Arena& arena, const Network& network, const RandomStream& run,
+TiledWeights::TiledWeights(Arena& arena, const Network& network, const RandomStream& root,
                            int threads)
-    : run_(run),
+    : root_(root),
       tiles_(arena, threads),
       norm_(arena.take(
           1, network.largest_module([](const Module& m) { return m.is_norm() ? m.size() : 0; }))) {}
@@ -86,14 +86,14 @@ TiledWeights::TiledWeights(Arena& arena, const Network& network, const RandomStr
 Parameters TiledWeights::get(Backend& backend, const Block& block, int module) {
   const Module& own = block.graph().modules[module];
   assert(own.is_norm());
-  initialize(backend, own.in(norm_), block, module, run_);
+  initialize(backend, own.in(norm_), block, module, root_);
   return own.in(norm_);
 }
 
 void TiledWeights::multiply(Backend& backend, const Block& block, int module, const Matrix& out,
                             Product product, bool /*with_bias: it is 0*/) {
   const Module& own = block.graph().modules[module];
-  const RandomStream whole = stream_of_matrix(run_, block, module);
+  const RandomStream whole = stream_of_matrix(root_, block, module);
   const double deviation = deviation_of(block, own);
   const bool back = product.transpose_a;
   tiles_.for_each(backend, own, back, [&](Backend& kernels, const WeightTile& tile, bool is_first) {

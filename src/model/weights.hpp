@@ -25,11 +25,11 @@ class Weights {
 /// The stream of one named tensor outside the blocks, such as a stack's input. A decoder's input
 /// and positions take the number after the encoder's.
 enum class TaskTensor { input = 0, head = 2, labels = 3, positions = 4 };
-RandomStream stream_for(const RandomStream& run, TaskTensor tensor, Side side = Side::encoder);
+RandomStream stream_for(const RandomStream& root, TaskTensor tensor, Side side = Side::encoder);
 
 /// Xavier normal matrices at the scheme's gains, biases and shifts of 0, and norm gains of 1.
 void initialize(Backend& backend, const Parameters& out, const Block& block, int module,
-                const RandomStream& run);
+                const RandomStream& root);
 
 /// A place for every parameter: given or trained weights, or an optimizer's moments. Unless it
 /// `keeps` them, all blocks share one block's buffer.
@@ -50,12 +50,12 @@ class StoredWeights : public Weights {
 /// Initial weights, drawn when they are first asked for, and again at each visit unless kept.
 class DrawnWeights final : public StoredWeights {
  public:
-  DrawnWeights(Arena& arena, const Network& network, const RandomStream& run, bool keeps)
-      : StoredWeights(arena, network, keeps), run_(run) {}
+  DrawnWeights(Arena& arena, const Network& network, const RandomStream& root, bool keeps)
+      : StoredWeights(arena, network, keeps), root_(root) {}
   Parameters get(Backend& backend, const Block& block, int module) override;
 
  private:
-  RandomStream run_;
+  RandomStream root_;
   Index block_held_ = -1;
   std::vector<bool> module_held_;
 };
@@ -64,13 +64,13 @@ class DrawnWeights final : public StoredWeights {
 /// norms.
 class TiledWeights final : public Weights {
  public:
-  TiledWeights(Arena& arena, const Network& network, const RandomStream& run, int threads);
+  TiledWeights(Arena& arena, const Network& network, const RandomStream& root, int threads);
   Parameters get(Backend& backend, const Block& block, int module) override;
   void multiply(Backend& backend, const Block& block, int module, const Matrix& out,
                 Product product, bool with_bias) override;
 
  private:
-  RandomStream run_;
+  RandomStream root_;
   Tiles tiles_;
   Matrix norm_;
 };

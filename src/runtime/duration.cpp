@@ -76,7 +76,7 @@ double estimated_seconds(const SweepSettings& settings, const Execution& executi
   for (const SweepPoint& point : plan.series.front().points) {
     TrainingSettings own = settings.training;
     own.simulation.model = point.model;
-    seconds += estimated_seconds(own, execution) * static_cast<double>(point.runs.size());
+    seconds += estimated_seconds(own, execution) * static_cast<double>(point.outcomes.size());
   }
   return seconds;
 }

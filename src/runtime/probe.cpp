@@ -27,7 +27,7 @@ struct PointPlan {
   std::int64_t batch = 1;
 };
 
-struct Job {
+struct ProbeJob {
   const PointPlan* plan;
   std::int64_t first_trial;
   std::int64_t trials;
@@ -83,9 +83,9 @@ Need need_of(const ProbeResult& result, const StepSettings& step) {
   return need;
 }
 
-class ProbeRun {
+class ProbeSchedule {
  public:
-  ProbeRun(ProbeResult& result, const Execution& execution)
+  ProbeSchedule(ProbeResult& result, const Execution& execution)
       : result_(result),
         simulation_(result.settings.simulation),
         step_{simulation_.optimizer, simulation_.trained, result.settings.learning_rate},
@@ -98,7 +98,7 @@ class ProbeRun {
   bool run(const Progress& progress) {
     plan_points();
     const WorkerPlan workers = plan_memory();
-    std::vector<Job> jobs;
+    std::vector<ProbeJob> jobs;
     for (const PointPlan& plan : plans_) {
       for (std::int64_t done = 0; done < plan.trials; done += plan.batch) {
         jobs.push_back(
@@ -154,7 +154,7 @@ class ProbeRun {
     return workers;
   }
 
-  void run_job(const Job& job, const Worker& worker) const {
+  void run_job(const ProbeJob& job, const Worker& worker) const {
     const PointPlan& plan = *job.plan;
     const Network network = network_of(simulation_, plan.point->model, *plan.recipe);
     const RandomStream stream{point_key(simulation_.seed, plan.point->model),
@@ -193,7 +193,7 @@ ProbeResult run_probe(ProbeResult result, const Execution& execution, const Prog
   require_shard(shard);
   result.precision = execution.precision;
   result.shard = shard;
-  result.partial = !ProbeRun(result, execution).run(progress);
+  result.partial = !ProbeSchedule(result, execution).run(progress);
   judge_all(result);
   return result;
 }

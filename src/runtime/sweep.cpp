@@ -15,7 +15,7 @@ namespace {
 struct SweepJob {
   const Recipe* recipe;
   SweepPoint* point;
-  std::vector<std::int64_t> runs;
+  std::vector<std::int64_t> places;
   TrainerLayout layout;
   /// The arena of each.
   double elements;
@@ -45,35 +45,36 @@ class SweepSchedule {
 
   [[nodiscard]] Need need() const {
     const SweepPoint& deepest = result_.series.front().points.back();
-    const std::size_t runs =
-        result_.series.size() * result_.settings.depths.size() * deepest.runs.size();
-    return training_need(at(deepest.model), *task_, static_cast<double>(training_.steps + runs));
+    const std::size_t trainings =
+        result_.series.size() * result_.settings.depths.size() * deepest.outcomes.size();
+    return training_need(at(deepest.model), *task_,
+                         static_cast<double>(training_.steps + trainings));
   }
 
   /// Shallow points come first, so a sweep that is stopped has some that are complete.
   WorkerPlan plan_jobs() {
     const Need least = need();
-    std::size_t runs = 0;
+    std::size_t trainings = 0;
     const Shard shard = result_.shard.value_or(Shard{});
     const auto for_each_point = [&](const auto& visit) {
       for (std::size_t point = 0; point < result_.settings.depths.size(); ++point) {
         for (std::size_t series = 0; series < result_.series.size(); ++series)
           visit(result_.series[series], result_.series[series].points[point],
-                runs_of_shard(result_, series, point, shard));
+                trainings_of_shard(result_, series, point, shard));
       }
     };
-    for_each_point([&](const auto&, const auto&, const auto& own) { runs += own.size(); });
-    WorkerPlan workers{budget_.workers(runs, least.job(least.simulation, engine_))};
+    for_each_point([&](const auto&, const auto&, const auto& own) { trainings += own.size(); });
+    WorkerPlan workers{budget_.workers(trainings, least.job(least.simulation, engine_))};
     for_each_point([&](const SweepSeries& series, SweepPoint& point,
                        const std::vector<std::int64_t>& own) {
       const auto wanted = static_cast<double>(engine_.batches_trials ? own.size() : 1);
       TrainerLayout layout{.has_rate_for_each = engine_.batches_trials};
-      const auto runs_that_fit = [&] {
+      const auto trainings_that_fit = [&] {
         return budget_.share(workers.count) / training_job_size(at(point.model), engine_, layout);
       };
-      if (runs_that_fit() < wanted) layout.tape = Tape::slots;
+      if (trainings_that_fit() < wanted) layout.tape = Tape::slots;
       const auto together =
-          static_cast<std::ptrdiff_t>(std::max(1.0, std::min(runs_that_fit(), wanted)));
+          static_cast<std::ptrdiff_t>(std::max(1.0, std::min(trainings_that_fit(), wanted)));
       const double elements = training_arena(
           training_, training_network(training_, point.model, series.recipe), layout);
       workers.elements = std::max(workers.elements, elements * static_cast<double>(together));
@@ -93,24 +94,25 @@ class SweepSchedule {
   void run_job(const SweepJob& job, const Worker& worker) const {
     const Network network = training_network(training_, job.point->model, *job.recipe);
     const std::int64_t trials = result_.settings.trials;
-    RunGroup group{training_,
-                   *task_,
-                   network,
-                   {},
-                   {0, static_cast<std::uint32_t>(job.runs.front()),
-                    static_cast<std::uint32_t>(result_.shard.value_or(Shard{}).count),
-                    static_cast<std::uint32_t>(trials)},
-                   true};
-    for (const std::int64_t run : job.runs)
-      group.learning_rates.push_back(job.point->learning_rates[run / trials]);
-    std::vector<TrainingRun> runs(job.runs.size());
-    Arena arena(worker.memory, static_cast<Index>(job.elements), std::ssize(runs));
+    Cohort cohort{training_,
+                  *task_,
+                  network,
+                  {},
+                  {0, static_cast<std::uint32_t>(job.places.front()),
+                   static_cast<std::uint32_t>(result_.shard.value_or(Shard{}).count),
+                   static_cast<std::uint32_t>(trials)},
+                  true};
+    for (const std::int64_t place : job.places)
+      cohort.learning_rates.push_back(job.point->learning_rates[place / trials]);
+    std::vector<TrainingHistory> histories(job.places.size());
+    Arena arena(worker.memory, static_cast<Index>(job.elements), std::ssize(histories));
     const double share = static_cast<double>(job.point->model.sublayers()) / total_work_;
-    train_group(runs, group, arena, job.layout, worker.backend,
-                [&](double done) { worker.advance(done * share); });
-    for (std::size_t i = 0; i < runs.size(); ++i)
-      job.point->runs[job.runs[i]] =
-          SweepRun{runs[i].final_loss(), runs[i].diagnosis.value(), std::ssize(runs[i].losses)};
+    train_cohort(histories, cohort, arena, job.layout, worker.backend,
+                 [&](double done) { worker.advance(done * share); });
+    for (std::size_t i = 0; i < histories.size(); ++i)
+      job.point->outcomes[job.places[i]] =
+          SweepOutcome{histories[i].final_loss(), histories[i].diagnosis.value(),
+                       std::ssize(histories[i].losses)};
   }
 
   SweepResult& result_;

@@ -51,21 +51,22 @@ TrainingResult train(const TrainingSettings& settings, const Execution& executio
                         .precision = execution.precision,
                         .backend = engine.used,
                         .text = task->text};
-  for (const Recipe& recipe : simulation.recipes) result.runs.push_back({.recipe = recipe});
+  for (const Recipe& recipe : simulation.recipes) result.histories.push_back({.recipe = recipe});
   result.partial = !run_jobs(
-      engine, workers, result.runs.size(),
+      engine, workers, result.histories.size(),
       [&](std::size_t job, const Worker& worker) {
         Arena arena(worker.memory, static_cast<Index>(workers.elements), 1);
         const Network network =
-            training_network(settings, simulation.model, result.runs[job].recipe);
-        const RunGroup group{settings,
-                             *task,
-                             network,
-                             {settings.learning_rate},
-                             {.first_trial = static_cast<std::uint32_t>(settings.trial)}};
-        train_group(
-            {&result.runs[job], 1}, group, arena, layout, worker.backend,
-            [&](double share) { worker.advance(share / static_cast<double>(result.runs.size())); });
+            training_network(settings, simulation.model, result.histories[job].recipe);
+        const Cohort cohort{settings,
+                            *task,
+                            network,
+                            {settings.learning_rate},
+                            {.first_trial = static_cast<std::uint32_t>(settings.trial)}};
+        train_cohort({&result.histories[job], 1}, cohort, arena, layout, worker.backend,
+                     [&](double share) {
+                       worker.advance(share / static_cast<double>(result.histories.size()));
+                     });
       },
       progress);
   return result;

@@ -17,11 +17,11 @@
 namespace deepnorm {
 namespace {
 
-class JobRun {
+class JobQueue {
  public:
-  using Job = std::function<void(std::size_t, const Worker&)>;
+  using DoJob = std::function<void(std::size_t, const Worker&)>;
 
-  JobRun(const Engine& engine, const WorkerPlan& plan, std::size_t jobs, const Job& job)
+  JobQueue(const Engine& engine, const WorkerPlan& plan, std::size_t jobs, const DoJob& job)
       : engine_(engine), plan_(plan), jobs_(jobs), job_(job) {
     // Helpers spin, so more of them than cores would only take turns from the threads that work.
     const bool shares_kernels = engine.used.kind == BackendKind::simd;
@@ -101,7 +101,7 @@ class JobRun {
   const Engine& engine_;
   WorkerPlan plan_;
   std::size_t jobs_;
-  const Job& job_;
+  const DoJob& job_;
   int threads_;
   bool may_help_;
   std::deque<ThreadPool> pools_;
@@ -119,7 +119,7 @@ class JobRun {
 bool run_jobs(const Engine& engine, const WorkerPlan& plan, std::size_t jobs,
               const std::function<void(std::size_t, const Worker&)>& job,
               const Progress& progress) {
-  return jobs == 0 || JobRun(engine, plan, jobs, job).run(progress);
+  return jobs == 0 || JobQueue(engine, plan, jobs, job).run(progress);
 }
 
 }  // namespace deepnorm

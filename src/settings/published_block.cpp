@@ -42,18 +42,19 @@ const Scheme* published_scheme(ModelConfig& config, Side side) {
   return nullptr;
 }
 
-std::vector<Difference> differences(Arguments& arguments, Side side, const Shape& run, Size size) {
+std::vector<Difference> differences(Arguments& arguments, Side side, const Shape& simulated,
+                                    Size size) {
   ModelConfig& config = *arguments.config();
   std::vector<Difference> all;
-  const auto add_if = [&](bool is_so, const std::string& has, const std::string& runs) {
-    if (is_so) all.push_back({has, runs});
+  const auto add_if = [&](bool is_so, const std::string& has, const std::string& instead) {
+    if (is_so) all.push_back({has, instead});
   };
   const auto says = [&](const char* setting) { return arguments.config_says(setting, side); };
 
   const std::int64_t experts = size_in(config, "experts", side).value_or(0);
   add_if(experts > 1, fmt::format("{} experts", experts),
-         fmt::format("one dense feed-forward branch of width {}", run.ffn));
-  const bool rotates = run.positions == Positions::rotary;
+         fmt::format("one dense feed-forward branch of width {}", simulated.ffn));
+  const bool rotates = simulated.positions == Positions::rotary;
   add_if(!rotates && says("rotary"), "rotary positions", "attention without positions");
   add_if(rotates && says("partial_rotary"), "rotary positions on a part of each head",
          "them on the whole head");
@@ -64,7 +65,7 @@ std::vector<Difference> differences(Arguments& arguments, Side side, const Shape
          "rotary positions that pair neighbouring features", "pairs half a head apart");
   add_if(says("other_logits"), "a scale, cap or bias of its own on the attention logits",
          "plain q.k/sqrt(head size)");
-  add_if(run.norm == Norm::layernorm && says("bare_norms"), "norms without a shift or a gain",
+  add_if(simulated.norm == Norm::layernorm && says("bare_norms"), "norms without a shift or a gain",
          "norms with both");
   add_if(says("state_space"), "state-space or linear-attention layers",
          "softmax attention for them");
@@ -74,17 +75,17 @@ std::vector<Difference> differences(Arguments& arguments, Side side, const Shape
   add_if(has_values_of_another_size(config, side), "value heads of another size than its key heads",
          "one size for both");
   const std::int64_t group = heads_to_a_key(config, side);
-  const std::int64_t run_group = run.heads / run.key_value_heads();
-  add_if(group > 1 && (size == Size::real ? run_group != group : run_group == 1),
-         fmt::format("{} query heads to a key head", group), std::to_string(run_group));
+  const std::int64_t simulated_group = simulated.heads / simulated.key_value_heads();
+  add_if(group > 1 && (size == Size::real ? simulated_group != group : simulated_group == 1),
+         fmt::format("{} query heads to a key head", group), std::to_string(simulated_group));
   const QkNorm qk_norm = published_qk_norm(config, side);
-  add_if(qk_norm != QkNorm::none && qk_norm != run.qk_norm, "--qk-norm " + name_of(qk_norm),
-         "--qk-norm " + name_of(run.qk_norm));
+  add_if(qk_norm != QkNorm::none && qk_norm != simulated.qk_norm, "--qk-norm " + name_of(qk_norm),
+         "--qk-norm " + name_of(simulated.qk_norm));
   if (!arguments.has("--activation")) {
     const auto branch = config.feed_forward(side);
-    if (branch) add_if(!branch->differs.empty(), branch->differs, name_of(run.activation));
+    if (branch) add_if(!branch->differs.empty(), branch->differs, name_of(simulated.activation));
   }
-  const bool has_biases = run.biases == Biases::all;
+  const bool has_biases = simulated.biases == Biases::all;
   const char* biases = has_biases ? "each with a bias" : "none with a bias";
   add_if(has_biases && says("no_biases"), "matrices without biases", biases);
   add_if(says("some_biases"), "biases on only some matrices", biases);

@@ -19,6 +19,7 @@ struct Difference {
 };
 
 /// How the block of --config differs from `run`, other than in its widths.
-std::vector<Difference> differences(Arguments& arguments, Side side, const Shape& run, Size size);
+std::vector<Difference> differences(Arguments& arguments, Side side, const Shape& simulated,
+                                    Size size);
 
 }  // namespace deepnorm

@@ -142,8 +142,8 @@ void read_shape(Arguments& arguments, Simulation& s, Size size) {
            "the decoder's shape in both stacks"});
     }
   }
-  for (const auto& [has, runs] : all)
-    s.caveats.push_back(fmt::format("the model has {}; the simulator runs {}.", has, runs));
+  for (const auto& [has, instead] : all)
+    s.caveats.push_back(fmt::format("the model has {}; the simulator runs {}.", has, instead));
   if (!all.empty())
     arguments.say("note", "not simulated: " + join(all, "; ", &Difference::model_has) + '.');
 }

@@ -54,7 +54,8 @@ Setting text_setting(TrainingSettings& training) {
 }
 
 /// What train and sweep share, around the settings of their `own`.
-Table run_settings(TrainingSettings& training, Execution& execution, std::vector<Setting> own) {
+Table shared_training_settings(TrainingSettings& training, Execution& execution,
+                               std::vector<Setting> own) {
   own.push_back(setting("steps", training.steps, whole("N", 1, max_steps), "Optimizer steps."));
   own.push_back(setting("warmup", training.warmup, whole("N", 0, max_steps),
                         "Steps over which the rate rises from 0."));
@@ -104,14 +105,15 @@ Table probe_settings(ProbeSettings& probe, Execution& execution, bool is_verific
 }
 
 Table training_settings(TrainingSettings& training, Execution& execution) {
-  return run_settings(training, execution,
-                      {setting("lr", training.learning_rate, positive(), "The learning rate."),
-                       added_later(setting("trial", training.trial, whole("N", 0, max_trials - 1),
-                                           "Repeat this trial of a sweep, counted from 0."))});
+  return shared_training_settings(
+      training, execution,
+      {setting("lr", training.learning_rate, positive(), "The learning rate."),
+       added_later(setting("trial", training.trial, whole("N", 0, max_trials - 1),
+                           "Repeat this trial of a sweep, counted from 0."))});
 }
 
 Table sweep_settings(SweepSettings& sweep, Execution& execution) {
-  return run_settings(
+  return shared_training_settings(
       sweep.training, execution,
       {setting("depths", sweep.depths, list_of(layer_count()),
                "The deeper stack's layers at each point. Default: the model's."),

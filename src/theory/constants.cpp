@@ -43,8 +43,9 @@ void round_as_paper(StackConstants& encoder) {
 
 /// Theorem 4.3's factor on the encoder.
 double coupling_through(const Stack& decoder, const StackConstants& constants) {
-  return static_cast<double>(decoder.count(Branch::cross_attention)) * constants.top().branch_multiplier *
-         constants.gain[Role::cross_value] * constants.gain[Role::cross_output] / constants.top().alpha;
+  return static_cast<double>(decoder.count(Branch::cross_attention)) *
+         constants.top().branch_multiplier * constants.gain[Role::cross_value] *
+         constants.gain[Role::cross_output] / constants.top().alpha;
 }
 
 /// A rate belongs to a group of tensors, which spans all layers.
@@ -59,17 +60,18 @@ StackConstants evaluate_scheme(const Scheme& scheme, const Stack& stack, const D
   StackConstants constants;
   constants.layers = stack.layers;
   constants.sublayers = stack.sublayers();
-  constants.layer_power = scheme.layer_power;
-  constants.runs = {{.sublayers = constants.sublayers,
-                     .norm_sites = scheme.norm_sites,
-                     .alpha = evaluate(scheme.alpha, depth),
-                     .branch_multiplier = evaluate(scheme.branch, depth),
-                     .input_multiplier = evaluate(scheme.input, depth),
-                     .layer_powers = {scheme.alpha.layer_number_power, scheme.branch.layer_number_power,
-                            scheme.input.layer_number_power}}};
+  constants.gain_power_from_top = scheme.gain_power_from_top;
+  constants.runs = {
+      {.sublayers = constants.sublayers,
+       .norm_sites = scheme.norm_sites,
+       .alpha = evaluate(scheme.alpha, depth),
+       .branch_multiplier = evaluate(scheme.branch, depth),
+       .input_multiplier = evaluate(scheme.input, depth),
+       .layer_number_powers = {scheme.alpha.layer_number_power, scheme.branch.layer_number_power,
+                               scheme.input.layer_number_power}}};
   for (const Role role : every<Role>()) {
     constants.gain[role] = evaluate(scheme.gain[role], depth);
-    constants.gain_layer_power[role] = scheme.gain[role].layer_number_power;
+    constants.gain_layer_number_power[role] = scheme.gain[role].layer_number_power;
   }
   for (const Group group : every<Group>()) {
     constants.adam_epsilon[group] *= evaluate_rate(scheme.adam_epsilon, depth, scheme);
@@ -113,12 +115,12 @@ void apply_fixed_constants(const Recipe& recipe, Constants& constants) {
     StackConstants& own = *constants.stacks[side];
     if (recipe.alpha[side]) {
       own.runs.back().alpha = *recipe.alpha[side];
-      own.runs.back().layer_powers.alpha = 0;
+      own.runs.back().layer_number_powers.alpha = 0;
     }
     for (const Role role : every<Role>()) {
       if (is_query_or_key(role) || !recipe.beta[side]) continue;
       own.gain[role] = *recipe.beta[side];
-      own.gain_layer_power[role] = 0;
+      own.gain_layer_number_power[role] = 0;
     }
   }
 }
@@ -143,7 +145,7 @@ void add_lower_runs(const Recipe& recipe, Side side, const Stack& stack,
     const bool ends_stack = run.sublayers >= left;
     if (rule.alpha && !(ends_stack && recipe.alpha[side])) {
       run.alpha = evaluate(*rule.alpha, {static_cast<double>(constants.sublayers)});
-      run.layer_powers.alpha = rule.alpha->layer_number_power;
+      run.layer_number_powers.alpha = rule.alpha->layer_number_power;
     }
     run.sublayers = std::min(run.sublayers, left);
     if (run.sublayers > 0) constants.runs.push_back(run);
@@ -220,10 +222,10 @@ void require_finite(const StackConstants& constants, const Recipe& recipe, Side 
   };
   for (const Run& run : constants.runs) {
     for (const double l : {1.0, static_cast<double>(constants.layers)}) {
-      require(run.alpha * std::pow(l, run.layer_powers.alpha), "alpha", false);
-      require(run.branch_multiplier * std::pow(l, run.layer_powers.branch), "branch multiplier",
-              false);
-      require(run.input_multiplier * std::pow(l, run.layer_powers.input), "input multiplier",
+      require(run.alpha * std::pow(l, run.layer_number_powers.alpha), "alpha", false);
+      require(run.branch_multiplier * std::pow(l, run.layer_number_powers.branch),
+              "branch multiplier", false);
+      require(run.input_multiplier * std::pow(l, run.layer_number_powers.input), "input multiplier",
               false);
     }
   }
@@ -247,8 +249,8 @@ bool Recipe::has_fixed_constants() const {
 }
 
 double StackConstants::gain_at(Role role, std::int64_t layer) const {
-  return gain[role] * std::pow(static_cast<double>(layers - layer), layer_power) *
-         std::pow(static_cast<double>(layer + 1), gain_layer_power[role]);
+  return gain[role] * std::pow(static_cast<double>(layers - layer), gain_power_from_top) *
+         std::pow(static_cast<double>(layer + 1), gain_layer_number_power[role]);
 }
 
 Constants derive(const Model& model, const Recipe& recipe) {

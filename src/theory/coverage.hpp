@@ -20,8 +20,9 @@ inline bool bound_covers(const Scheme& scheme) {
 }
 
 inline bool has_inner_norm_throughout(const Scheme& scheme) {
-  return scheme.norm_sites.inner && std::all_of(scheme.lower_runs.begin(), scheme.lower_runs.end(),
-                                                [](const RunRule& run) { return run.norm_sites.inner; });
+  return scheme.norm_sites.inner &&
+         std::all_of(scheme.lower_runs.begin(), scheme.lower_runs.end(),
+                     [](const RunRule& run) { return run.norm_sites.inner; });
 }
 
 /// Whether a base depth stands in the scheme's own rules, as K/K₀, as in CompleteP and Depth-µP.
@@ -36,13 +37,15 @@ inline bool takes_base_depth(const Scheme& scheme) {
 }
 
 inline bool has_gains_by_layer(const StackConstants& constants) {
-  return constants.layer_power != 0 || constants.gain_layer_power != PerRole<double>{};
+  return constants.gain_power_from_top != 0 ||
+         constants.gain_layer_number_power != PerRole<double>{};
 }
 
 /// Whether one α, one branch multiplier and one set of gains say all that there is.
 inline bool has_like_sublayers(const StackConstants& constants) {
   return constants.runs.size() == 1 && constants.top().input_multiplier == 1 &&
-         constants.top().layer_powers == LayerPowers{} && !has_gains_by_layer(constants);
+         constants.top().layer_number_powers == LayerNumberPowers{} &&
+         !has_gains_by_layer(constants);
 }
 
 /// Whether it covers a whole stack, whose sublayers must also be alike to share one bound.

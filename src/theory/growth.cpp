@@ -23,7 +23,8 @@ double squared_branch_sum(const StackConstants& c) {
     const auto [v, w] = matrix_roles(branch);
     largest = std::max(largest, c.gain[v] * c.gain[w]);
   }
-  return static_cast<double>(c.sublayers) * std::pow(c.top().branch_multiplier * largest / c.top().alpha, 2);
+  return static_cast<double>(c.sublayers) *
+         std::pow(c.top().branch_multiplier * largest / c.top().alpha, 2);
 }
 
 constexpr const char* swamped =
@@ -42,7 +43,7 @@ std::string uncovered_reason(const Model& model, const Recipe& recipe, Optimizer
            "multiplier but alpha and the branch's";
   }
   const Rule& beta = scheme.gain[Role::value];
-  bool plain = scheme.layer_power == 0 && is_power_law(scheme.alpha) &&
+  bool plain = scheme.gain_power_from_top == 0 && is_power_law(scheme.alpha) &&
                is_power_law(scheme.branch) && beta.coefficient > 0;
   for (const Role role : every<Role>()) {
     const double power = is_query_or_key(role) ? 0 : beta.power;

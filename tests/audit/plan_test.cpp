@@ -8,7 +8,12 @@ namespace {
 TEST_CASE("a plan has each matrix by its own shape") {
   // 32 layers make beta 1/4.
   const Model model = Model::decoder_only(32);
-  const Shape shape{.width = 40, .ffn = 160, .heads = 5, .activation = Activation::swiglu, .kv_heads = 1, .head_size = 10};
+  const Shape shape{.width = 40,
+                    .ffn = 160,
+                    .heads = 5,
+                    .activation = Activation::swiglu,
+                    .kv_heads = 1,
+                    .head_size = 10};
   const auto plan = plan_initialization(model, derive(model), PerSide<Shape>::filled(shape));
   std::string listed;
   for (const PlannedTensor& tensor : plan) {
@@ -21,7 +26,8 @@ TEST_CASE("a plan has each matrix by its own shape") {
   CHECK_CLOSE(plan[6].uniform_limit(), 0.25 * std::sqrt(6.0 / 200), 1e-14);
   CHECK(plan[1].group == Group::query_key);
   CHECK(plan[2].group == Group::matrices);
-  CHECK_REFUSED(plan_initialization(model, derive(model), PerSide<Shape>::filled({.width = 0})), "out of range");
+  CHECK_REFUSED(plan_initialization(model, derive(model), PerSide<Shape>::filled({.width = 0})),
+                "out of range");
 }
 
 TEST_CASE("the bases are the frameworks' own") {

@@ -309,7 +309,7 @@ TEST_CASE("each layer is held to its own gain") {
     if (tensor.shape.size() == 2) weights.scale(tensor.name, 1 / std::sqrt(4 - layer));
   }
   const auto by_layer = [](const Model& found) {
-    return AuditTarget{found, {.scheme = {.name = "by-layer", .layer_power = -0.5}}};
+    return AuditTarget{found, {.scheme = {.name = "by-layer", .gain_power_from_top = -0.5}}};
   };
   CHECK(summary(audited(weights, {.target = by_layer, .strict = true})) == "pass");
   weights.scale("layers.0.linear1.weight", 2);

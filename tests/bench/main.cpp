@@ -65,7 +65,7 @@ struct Benchmark {
 
 int main(int argc, char** argv) {
   using namespace deepnorm;
-  const Command command = with_job(
+  const Command command = with_handler(
       bench::Benchmark{},
       {"",
        "Run the self-tests, with CUDA's if there is a GPU, and time the kernels and the workloads.",

@@ -91,8 +91,8 @@ TEST_CASE("training on CUDA follows the CPU") {
   settings.simulation.batch = settings.simulation.sequence_length = 2;
   settings.steps = 3;
   settings.learning_rate = 1e-2;
-  const TrainingRun got = train(settings, on_cuda).runs[0];
-  const TrainingRun wanted = train(settings).runs[0];
+  const TrainingHistory got = train(settings, on_cuda).histories[0];
+  const TrainingHistory wanted = train(settings).histories[0];
   CHECK_CLOSE(got.losses.at(2), wanted.losses.at(2), 1e-4);
   CHECK_CLOSE(got.first_update(), wanted.first_update(), 1e-3);
 }
@@ -110,8 +110,8 @@ TEST_CASE("a sweep's runs share their launches, and follow the CPU") {
     standin::device = {};
     const SweepPoint got = sweep(settings, on_cuda).series[0].points[0];
     const SweepPoint wanted = sweep(settings).series[0].points[0];
-    for (std::size_t i = 0; i < got.runs.size(); ++i)
-      CHECK_CLOSE(got.runs[i].value().final_loss, wanted.runs[i].value().final_loss, 1e-3);
+    for (std::size_t i = 0; i < got.outcomes.size(); ++i)
+      CHECK_CLOSE(got.outcomes[i].value().final_loss, wanted.outcomes[i].value().final_loss, 1e-3);
     return standin::device.launches;
   };
   CHECK(launches_for({1e-2}, 1) == launches_for({1e-2, 1e-1}, 2));

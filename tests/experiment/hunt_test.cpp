@@ -56,7 +56,7 @@ bool learns(const Simulation& simulation, double rate, double share = 1) {
   settings.simulation.shape = simulation.shape;
   settings.simulation.seed = simulation.seed;
   settings.learning_rate = share * (rate > 0 ? std::min(0.2 / rate, 0.01) : 1e-3);
-  const Diagnosis diagnosis = train(settings, {.threads = 1}).runs[0].diagnosis.value();
+  const Diagnosis diagnosis = train(settings, {.threads = 1}).histories[0].diagnosis.value();
   return diagnosis == Diagnosis::learned || diagnosis == Diagnosis::learning;
 }
 

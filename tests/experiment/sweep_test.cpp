@@ -23,19 +23,21 @@ TEST_CASE("a run of a sweep has the bits of train") {
   TrainingSettings one = settings.training;
   one.learning_rate = 1e-2;
   one.trial = 1;
-  CHECK(point.runs_at(1)[1].final_loss == train(one).runs[0].final_loss());
-  CHECK(point.runs_at(1)[1].final_loss != point.runs_at(1)[0].final_loss);
+  CHECK(point.outcomes_at(1)[1].final_loss == train(one).histories[0].final_loss());
+  CHECK(point.outcomes_at(1)[1].final_loss != point.outcomes_at(1)[0].final_loss);
 }
 
 TEST_CASE("one bad trial rules a rate out, however low its mean loss") {
-  const auto run = [](double loss, Diagnosis diagnosis) { return SweepRun{loss, diagnosis, 300}; };
+  const auto run = [](double loss, Diagnosis diagnosis) {
+    return SweepOutcome{loss, diagnosis, 300};
+  };
   SweepPoint point{Model::encoder_only(1), {}, {1, 2, 3}};
-  point.runs = {run(1.5, Diagnosis::learning), run(1.5, Diagnosis::learning),
-                run(2.0, Diagnosis::learning), run(2.0, Diagnosis::learning),
-                run(0.0, Diagnosis::learned),  run(2.7, Diagnosis::stalled)};
+  point.outcomes = {run(1.5, Diagnosis::learning), run(1.5, Diagnosis::learning),
+                    run(2.0, Diagnosis::learning), run(2.0, Diagnosis::learning),
+                    run(0.0, Diagnosis::learned),  run(2.7, Diagnosis::stalled)};
   CHECK(point.best() == 0);
   CHECK(point.highest() == 1);
-  point.runs[0]->diagnosis = point.runs[3]->diagnosis = Diagnosis::diverged;
+  point.outcomes[0]->diagnosis = point.outcomes[3]->diagnosis = Diagnosis::diverged;
   CHECK_FALSE(point.best());
   CHECK_FALSE(point.highest());
 }
@@ -44,11 +46,11 @@ TEST_CASE("a hopeless run ends halfway, and train finds it stalled too", "[slow]
   SweepSettings settings = small_sweep(500);
   settings.learning_rates = {5e-3, 0.5};
   const SweepPoint point = sweep(settings).series[0].points[0];
-  CHECK(point.runs_at(0)[0].steps == 500);
-  CHECK(point.runs_at(1)[0].steps == 250);
+  CHECK(point.outcomes_at(0)[0].steps == 500);
+  CHECK(point.outcomes_at(1)[0].steps == 250);
   CHECK(point.diagnosis(1) == Diagnosis::stalled);
   settings.training.learning_rate = 0.5;
-  CHECK(train(settings.training).runs[0].diagnosis == Diagnosis::stalled);
+  CHECK(train(settings.training).histories[0].diagnosis == Diagnosis::stalled);
 }
 
 TEST_CASE("an encoder on text is never ended early, since it starts flat", "[slow]") {
@@ -56,7 +58,7 @@ TEST_CASE("an encoder on text is never ended early, since it starts flat", "[slo
   settings.training.text = test::source_path("data/model_families.json");
   settings.learning_rates = {0.5};
   settings.trials = 1;
-  CHECK(sweep(settings).series[0].points[0].runs_at(0)[0].steps == 210);
+  CHECK(sweep(settings).series[0].points[0].outcomes_at(0)[0].steps == 210);
 }
 
 TEST_CASE("the grid is centred on the starting rate, which a collapsed stack lacks") {

@@ -76,7 +76,7 @@ TEST_CASE("a file whose end is unlike the rest never makes an untrained model lo
     TrainingSettings settings = on_text(
         Model::decoder_only(1), scratch.write("f", random_walk(length) + std::string(20'000, 'z')));
     settings.steps = 1;
-    CHECK(train(settings).runs[0].diagnosis == Diagnosis::learning);
+    CHECK(train(settings).histories[0].diagnosis == Diagnosis::learning);
   }
   CHECK(diagnose(5.6, TrainingSettings(Model{}), yardstick_of(TextFacts{1, 1, "", 7.6, 6, 3})) ==
         Diagnosis::learning);
@@ -96,12 +96,12 @@ TEST_CASE("a decoder narrows 64 bytes down to under 3, and never beats the entro
   const test::Scratch scratch;
   TrainingSettings settings =
       on_text(Model::decoder_only(2), scratch.write("walk", random_walk(100'000)));
-  const TrainingRun run = train(settings).runs[0];
+  const TrainingHistory run = train(settings).histories[0];
   CHECK(run.diagnosis == Diagnosis::learned);
   CHECK(run.final_loss() > 0.99 * std::log(2));
   CHECK(run.final_loss() < std::log(3));
   settings.learning_rate = 0.3;
-  CHECK(train(settings).runs[0].diagnosis == Diagnosis::stalled);
+  CHECK(train(settings).histories[0].diagnosis == Diagnosis::stalled);
 }
 
 TEST_CASE("random bytes are neither learned nor called a stall", "[slow]") {
@@ -109,8 +109,9 @@ TEST_CASE("random bytes are neither learned nor called a stall", "[slow]") {
   std::mt19937 random(2);
   std::string noise(100'000, '\0');
   for (char& byte : noise) byte = static_cast<char>(random());
-  CHECK(train(on_text(Model::decoder_only(1), scratch.write("noise", noise))).runs[0].diagnosis ==
-        Diagnosis::learning);
+  CHECK(train(on_text(Model::decoder_only(1), scratch.write("noise", noise)))
+            .histories[0]
+            .diagnosis == Diagnosis::learning);
 }
 
 }  // namespace

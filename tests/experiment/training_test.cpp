@@ -213,29 +213,29 @@ TEST_CASE("a loss that is not finite ends that scheme's run, and the others go o
   settings.simulation.recipes = {{.scheme = exploding}, {}};
   settings.steps = 2;
   const TrainingResult result = train(settings);
-  CHECK(result.runs[0].diagnosis == Diagnosis::diverged);
-  CHECK(result.runs[0].diverged_at == 1);
-  CHECK(result.runs[1].losses.size() == 2);
+  CHECK(result.histories[0].diagnosis == Diagnosis::diverged);
+  CHECK(result.histories[0].diverged_at == 1);
+  CHECK(result.histories[1].losses.size() == 2);
 }
 
 TEST_CASE("warm-up scales the first step") {
   TrainingSettings settings(Model::encoder_only(1));
   settings.steps = 1;
   settings.warmup = 4;
-  const double warmed = train(settings).runs[0].first_update();
+  const double warmed = train(settings).histories[0].first_update();
   settings.warmup = 0;
   settings.learning_rate /= 4;
-  CHECK(train(settings).runs[0].first_update() == warmed);
+  CHECK(train(settings).histories[0].first_update() == warmed);
 }
 
 TEST_CASE("threads and memory change no bit of training", "[slow]") {
   TrainingSettings settings(Model::encoder_decoder(20, 20));
   settings.steps = 3;
   // The weights and moments take 22 MB, and the tape would take 10 more.
-  const TrainingRun plain = train(settings, {.threads = 1}).runs[0];
+  const TrainingHistory plain = train(settings, {.threads = 1}).histories[0];
   for (const Execution& execution :
        {Execution{.threads = 2}, Execution{.threads = 2, .max_memory = 45e6}}) {
-    const TrainingRun other = train(settings, execution).runs[0];
+    const TrainingHistory other = train(settings, execution).histories[0];
     CHECK(other.losses == plain.losses);
     CHECK(other.snapshots.back().gradient_norms == plain.snapshots.back().gradient_norms);
     CHECK(other.snapshots.back().norm_inputs == plain.snapshots.back().norm_inputs);
@@ -248,7 +248,7 @@ TEST_CASE("a shallow Post-LN stack learns in every architecture, so the task is 
     TrainingSettings settings(model);
     settings.simulation.recipes = {{.scheme = scheme_named("postln")}};
     CAPTURE(title_of(model));
-    CHECK(train(settings).runs[0].diagnosis == Diagnosis::learned);
+    CHECK(train(settings).histories[0].diagnosis == Diagnosis::learned);
   }
 }
 
@@ -256,8 +256,8 @@ TEST_CASE("at 18 + 18 layers, Post-LN stalls and DeepNorm learns", "[slow]") {
   TrainingSettings settings(Model::encoder_decoder(18, 18));
   settings.simulation.recipes = {{.scheme = scheme_named("postln")}, {}};
   const TrainingResult result = train(settings);
-  const TrainingRun& postln = result.runs[0];
-  const TrainingRun& deepnorm = result.runs[1];
+  const TrainingHistory& postln = result.histories[0];
+  const TrainingHistory& deepnorm = result.histories[1];
   CHECK(postln.diagnosis == Diagnosis::stalled);
   CHECK(deepnorm.diagnosis == Diagnosis::learned);
   CHECK(postln.first_update() > 4 * deepnorm.first_update());

@@ -23,9 +23,9 @@ Residual wanted_in(const SeenStack& stack, std::size_t index, const StackConstan
   const auto at_layer = [&](double value, double power) {
     return value * std::pow(static_cast<double>(sublayer.layer + 1), power);
   };
-  Residual wanted{run->norm_sites, at_layer(run->alpha, run->layer_powers.alpha),
-                  at_layer(run->branch_multiplier, run->layer_powers.branch),
-                  at_layer(run->input_multiplier, run->layer_powers.input)};
+  Residual wanted{run->norm_sites, at_layer(run->alpha, run->layer_number_powers.alpha),
+                  at_layer(run->branch_multiplier, run->layer_number_powers.branch),
+                  at_layer(run->input_multiplier, run->layer_number_powers.input)};
   const auto has = [&](const char* name) {
     return std::count(sublayer.branches.begin(), sublayer.branches.end(), name) > 0;
   };

@@ -2,7 +2,7 @@
 
 #include "audit/name_rules.hpp"
 #include "audit/other_tensors.hpp"
-#include "commands/calculator/jobs.hpp"
+#include "commands/calculator/handlers.hpp"
 
 namespace deepnorm {
 namespace {
@@ -33,7 +33,7 @@ AuditTarget read_target(Arguments& arguments, const Model& found) {
   return target;
 }
 
-struct AuditJob {
+struct AuditHandler {
   AuditOptions options{};
   std::string names_file{};
 
@@ -87,13 +87,13 @@ struct AuditJob {
 }  // namespace
 
 Command audit_command() {
-  return with_job(AuditJob{},
-                  {"audit",
-                   "Check that freshly initialized weights have the right gains.",
-                   {"deepnorm-calc audit model.safetensors",
-                    "deepnorm-calc audit model.safetensors --strict --json"},
-                   "Weights as .safetensors: one file, its shards, their index file, or a "
-                   "folder. Names and shapes give the model, unless the flags do."});
+  return with_handler(AuditHandler{},
+                      {"audit",
+                       "Check that freshly initialized weights have the right gains.",
+                       {"deepnorm-calc audit model.safetensors",
+                        "deepnorm-calc audit model.safetensors --strict --json"},
+                       "Weights as .safetensors: one file, its shards, their index file, or a "
+                       "folder. Names and shapes give the model, unless the flags do."});
 }
 
 }  // namespace deepnorm

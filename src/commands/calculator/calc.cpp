@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "audit/base_init.hpp"
-#include "commands/calculator/jobs.hpp"
+#include "commands/calculator/handlers.hpp"
 
 namespace deepnorm {
 namespace {
@@ -22,7 +22,7 @@ Table answer_settings(Answer& answer, const std::string& optimizer_help) {
                             derived});
 }
 
-struct CalcJob {
+struct CalcHandler {
   Answer answer{};
   bool explains = false;
 
@@ -107,7 +107,7 @@ void resize_values(Arguments& arguments, Plan& plan) {
   }
 }
 
-struct PlanJob {
+struct PlanHandler {
   Plan plan{};
 
   Table table() {
@@ -147,21 +147,22 @@ Setting base_init_option(std::optional<BaseInit>& base, const std::string& purpo
 }
 
 std::vector<Command> calculator_commands() {
-  return {with_job(CalcJob{},
+  return {
+      with_handler(CalcHandler{},
                    {"calc",
                     "Derive DeepNorm's alpha and beta for a Transformer of any depth.",
                     {"deepnorm-calc --arch encdec -N 100 -M 100",
                      "deepnorm-calc --arch decoder -M 80 --json",
                      "deepnorm-calc --arch decoder -M 200 --optimizer adam --base-layers 12",
                      "deepnorm-calc --arch encoder -N 24 --pattern ffn,attn,ffn --explain"}}),
-          check_command(),
-          with_job(PlanJob{},
+      check_command(),
+      with_handler(PlanHandler{},
                    {"plan",
                     "Give the shape, gain and standard deviation of each kind of tensor.",
                     {"deepnorm-calc plan --arch encoder -N 100 --width 512 --ffn 2048 --heads 8",
                      "deepnorm-calc plan --arch decoder -M 24 --width 1024 --ffn 4096 --heads 16 "
                      "--base-init normal:0.02"}}),
-          audit_command()};
+      audit_command()};
 }
 
 }  // namespace deepnorm

@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "audit/mistakes.hpp"
-#include "commands/calculator/jobs.hpp"
+#include "commands/calculator/handlers.hpp"
 #include "theory/coverage.hpp"
 
 namespace deepnorm {
@@ -24,7 +24,7 @@ std::optional<double> value_at(const Values& values, std::size_t index) {
   return values[std::min(index, values.size() - 1)].value;
 }
 
-struct CheckJob {
+struct CheckHandler {
   Check check{};
   std::vector<std::string> warnings{};
 
@@ -137,7 +137,7 @@ struct CheckJob {
 
   Report run(Arguments& arguments) {
     const Constants right = derive(check.model, {check.recipe.scheme, check.recipe.exact});
-    Recipe as_run = check.recipe;
+    Recipe as_given = check.recipe;
     for (const Side side : check.model.sides()) {
       const Claims claims = read_claims(arguments, side);
       for (const auto& [name, values] :
@@ -157,13 +157,13 @@ struct CheckJob {
             "the rest.",
             check.recipe.scheme.name, name_of(side)));
       }
-      as_run.alpha[side] = check_stack(side, claims);
-      as_run.beta[side] = value_at(claims.beta, 0);
+      as_given.alpha[side] = check_stack(side, claims);
+      as_given.beta[side] = value_at(claims.beta, 0);
     }
     // The library's refusal names the flags to give.
     if (check.checked.empty() && check.findings.empty()) check_constants(check.model, check.recipe);
     Draft draft = check_report(check);
-    draft.json["warnings"] = warn_about(arguments, check.model, as_run, warnings);
+    draft.json["warnings"] = warn_about(arguments, check.model, as_given, warnings);
     return finish(arguments, draft);
   }
 };
@@ -171,12 +171,12 @@ struct CheckJob {
 }  // namespace
 
 Command check_command() {
-  return with_job(CheckJob{},
-                  {"check",
-                   "Compare the alpha and beta in your code with the derived ones.",
-                   {"deepnorm-calc check --arch encoder -N 12 --alpha 2.213 --beta 0.3195",
-                    "deepnorm-calc check --arch decoder -M 24 --beta 3.722",
-                    "deepnorm-calc check --arch decoder -M 24 --alpha 1 --branch 0.3799"}});
+  return with_handler(CheckHandler{},
+                      {"check",
+                       "Compare the alpha and beta in your code with the derived ones.",
+                       {"deepnorm-calc check --arch encoder -N 12 --alpha 2.213 --beta 0.3195",
+                        "deepnorm-calc check --arch decoder -M 24 --beta 3.722",
+                        "deepnorm-calc check --arch decoder -M 24 --alpha 1 --branch 0.3799"}});
 }
 
 }  // namespace deepnorm

@@ -6,7 +6,7 @@
 
 #include "audit/mistakes.hpp"
 #include "audit/traced/rules.hpp"
-#include "commands/calculator/jobs.hpp"
+#include "commands/calculator/handlers.hpp"
 #include "support/numbers.hpp"
 #include "support/table.hpp"
 
@@ -70,7 +70,7 @@ struct Subject {
   }
 };
 
-struct InspectJob {
+struct InspectHandler {
   static Table table() { return {}; }
   static Report run(const Arguments& arguments) {
     const JsonField document = arguments.document();
@@ -78,7 +78,7 @@ struct InspectJob {
   }
 };
 
-struct ApplyJob {
+struct ApplyHandler {
   std::optional<BaseInit> base{};
 
   Table table() { return deferred_recipe_settings() + Table{{base_init_option(base, "")}}; }
@@ -124,7 +124,7 @@ struct ApplyJob {
   }
 };
 
-struct GroupsJob {
+struct GroupsHandler {
   Optimizer optimizer = Optimizer::adam;
   std::optional<double> learning_rate{};
   std::optional<double> decay{};
@@ -170,7 +170,7 @@ struct GroupsJob {
   }
 };
 
-struct ModelAuditJob {
+struct ModelAuditHandler {
   AuditOptions options{};
   std::optional<double> learning_rate{};
   std::optional<Optimizer> steps_like{};
@@ -250,8 +250,10 @@ std::vector<Command> traced_commands() {
   const auto named = [](const std::string& name) {
     return Command{name, "", {fmt::format("deepnorm.torch.{}(model, example)", name)}, "a model"};
   };
-  return {with_job(InspectJob{}, named("inspect")), with_job(ApplyJob{}, named("apply")),
-          with_job(GroupsJob{}, named("param_groups")), with_job(ModelAuditJob{}, named("audit"))};
+  return {with_handler(InspectHandler{}, named("inspect")),
+          with_handler(ApplyHandler{}, named("apply")),
+          with_handler(GroupsHandler{}, named("param_groups")),
+          with_handler(ModelAuditHandler{}, named("audit"))};
 }
 
 }  // namespace deepnorm

@@ -28,10 +28,10 @@ Json stack_json(const Answer& answer, Side side) {
                {"bound", own.bound},
                {"pattern", pattern_text(stack.pattern)},
                {"branch_multiplier", own.top().branch_multiplier},
-               {"layer_power", own.layer_power},
+               {"layer_power", own.gain_power_from_top},
                {"restoring_alpha", restoring_alpha(stack, own)},
                {"runs", runs_json(own)},
-               {"gain_layer_number_power", by_name(own.gain_layer_power)}};
+               {"gain_layer_number_power", by_name(own.gain_layer_number_power)}};
   if (answer.has_multipliers()) {
     const std::vector<Multiplier> lines = multipliers(own, answer.optimizer());
     json["lr_multiplier"] = multipliers_json(lines);

@@ -111,7 +111,8 @@ void explain_rules(const Answer& answer, Steps& steps) {
       parts.push_back(part);
     };
     add("alpha", scheme.alpha, own_rule[side].alpha);
-    add("the multiplier of each branch's input", scheme.input, own_rule[side].top().input_multiplier);
+    add("the multiplier of each branch's input", scheme.input,
+        own_rule[side].top().input_multiplier);
     add("branch", scheme.branch, own_rule[side].top().branch_multiplier);
     const bool has_cross = answer.model.stack(side).count(Branch::cross_attention) > 0;
     for (const Role role : every<Role>()) {

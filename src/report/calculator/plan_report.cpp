@@ -55,8 +55,10 @@ std::string fused_text(const Plan& plan, Side side) {
   return wrapped(text +
                  fmt::format(" Where it is fused head by head, as in NeoX, each of {} blocks "
                              "has {} rows of q, then {} of k and {} of v.",
-                             shape.key_value_heads(), shape.heads / shape.key_value_heads() * shape.size_of_head(),
-                             shape.size_of_head(), slices.back().tensor->matrix.rows / shape.key_value_heads()));
+                             shape.key_value_heads(),
+                             shape.heads / shape.key_value_heads() * shape.size_of_head(),
+                             shape.size_of_head(),
+                             slices.back().tensor->matrix.rows / shape.key_value_heads()));
 }
 
 std::string stack_text(const Plan& plan, Side side) {
@@ -121,10 +123,12 @@ Draft plan_report(const Plan& plan) {
   json["command"] = "plan";
   for (const Side side : plan.answer.model.sides()) {
     const Shape& shape = plan.shapes[side];
-    json[name_of(side)]["shape"] =
-        Json{{"width", shape.width},         {"ffn", shape.ffn},
-             {"heads", shape.heads},         {"kv_heads", shape.key_value_heads()},
-             {"head_size", shape.size_of_head()}, {"gated", shape.activation == Activation::swiglu}};
+    json[name_of(side)]["shape"] = Json{{"width", shape.width},
+                                        {"ffn", shape.ffn},
+                                        {"heads", shape.heads},
+                                        {"kv_heads", shape.key_value_heads()},
+                                        {"head_size", shape.size_of_head()},
+                                        {"gated", shape.activation == Activation::swiglu}};
     json[name_of(side)]["fused_qkv"] = fused_json(plan, side);
   }
   json["base_init"] = plan.base ? Json(plan.base->name()) : Json();

@@ -10,9 +10,9 @@ namespace deepnorm {
 namespace {
 
 /// "name * l^(p) * ", without the parts that are 1.
-std::string factors(const std::string& name, double layer_power) {
+std::string factors(const std::string& name, double layer_number_power) {
   return (name.empty() ? "" : name + " * ") +
-         (layer_power == 0 ? "" : fmt::format("l^({:g}) * ", layer_power));
+         (layer_number_power == 0 ? "" : fmt::format("l^({:g}) * ", layer_number_power));
 }
 
 std::string unless_one(double value) { return value == 1 ? "" : fmt::format("{:.7g}", value); }
@@ -24,11 +24,12 @@ std::string formula_text(const Answer& answer, const Run& run, bool is_top) {
   };
   const bool names_alpha =
       is_top && (answer.recipe.scheme.alpha != Rule{} || answer.recipe.has_fixed_constants());
-  const std::string input = factors(unless_one(run.input_multiplier), run.layer_powers.input) +
-                            norm_if(run.norm_sites.input, "x");
+  const std::string input =
+      factors(unless_one(run.input_multiplier), run.layer_number_powers.input) +
+      norm_if(run.norm_sites.input, "x");
   const std::string sum =
-      factors(names_alpha ? "alpha" : unless_one(run.alpha), run.layer_powers.alpha) + "x + " +
-      factors(answer.scales_branch() ? "branch" : "", run.layer_powers.branch) +
+      factors(names_alpha ? "alpha" : unless_one(run.alpha), run.layer_number_powers.alpha) +
+      "x + " + factors(answer.scales_branch() ? "branch" : "", run.layer_number_powers.branch) +
       norm_if(run.norm_sites.output, "f(" + input + ")");
   const bool ends_with_norm = is_top && !run.norm_sites.sum;
   return "x = " + norm_if(run.norm_sites.sum, sum) +
@@ -57,7 +58,7 @@ std::string residual_text(const Answer& answer) {
       const std::int64_t first = below + 1;
       below += run.sublayers;
       has_inner = has_inner || run.norm_sites.inner;
-      counts_layers = counts_layers || run.layer_powers != LayerPowers{};
+      counts_layers = counts_layers || run.layer_number_powers != LayerNumberPowers{};
       const bool is_top = below == own.sublayers;
       if (is_top && share_top) continue;
       text += fmt::format("In the {}'s {}:  {}\n", name_of(side),
@@ -81,13 +82,13 @@ std::string residual_text(const Answer& answer) {
 
 std::string gains_by_layer_text(const Answer& answer) {
   std::string text;
-  if (const double power = answer.recipe.scheme.layer_power; power != 0)
+  if (const double power = answer.recipe.scheme.gain_power_from_top; power != 0)
     text += fmt::format("In layer l of L, multiply every gain by (L - l + 1)^({:g}).\n", power);
   for (const Side side : answer.model.sides()) {
     std::map<double, std::vector<std::string>> roles;
     const bool has_cross = answer.model.stack(side).count(Branch::cross_attention) > 0;
     for (const Role role : every<Role>()) {
-      const double power = answer.constants[side].gain_layer_power[role];
+      const double power = answer.constants[side].gain_layer_number_power[role];
       if (power != 0 && (role < Role::cross_value || has_cross))
         roles[power].push_back(name_of(role));
     }

@@ -10,7 +10,9 @@ namespace {
 const char* outcome_word(bool passed) { return passed ? "pass" : "fail"; }
 
 std::string selftest_text(const SelfTest& test) {
-  const auto name = [](const TimedProbe& run) { return backend_text(run.backend, run.precision); };
+  const auto name = [](const TimedProbe& timed) {
+    return backend_text(timed.backend, timed.precision);
+  };
   std::vector<Row> rows{{"check", "cases", "worst error", "limit", "result"}};
   const auto add = [&](const std::string& what, std::int64_t cases, double error, double limit,
                        bool passed) {
@@ -23,9 +25,9 @@ std::string selftest_text(const SelfTest& test) {
   }
   add("whole probe", test.probe.trials, test.probe_error, probe_tolerance, test.probe_passed());
   std::vector<Row> times;
-  for (const TimedProbe& run : {test.tested, test.peer}) {
-    times.push_back(
-        {name(run), counted(run.backend.threads, "thread"), significant(run.seconds, 3) + " s"});
+  for (const TimedProbe& timed : {test.tested, test.peer}) {
+    times.push_back({name(timed), counted(timed.backend.threads, "thread"),
+                     significant(timed.seconds, 3) + " s"});
   }
   return fmt::format(
       "{}: kernels against the float64 reference, and a probe against {}\n\n{}\n{} of {} "
@@ -36,12 +38,12 @@ std::string selftest_text(const SelfTest& test) {
       significant(test.peer.seconds / test.tested.seconds, 2));
 }
 
-Json timing_json(const TimedProbe& run) {
-  return {{"name", name_of(run.backend.kind)},
-          {"target", run.backend.targets.front()},
-          {"threads", run.backend.threads},
-          {"precision", name_of(run.precision)},
-          {"seconds", run.seconds}};
+Json timing_json(const TimedProbe& timed) {
+  return {{"name", name_of(timed.backend.kind)},
+          {"target", timed.backend.targets.front()},
+          {"threads", timed.backend.threads},
+          {"precision", name_of(timed.precision)},
+          {"seconds", timed.seconds}};
 }
 
 std::string status_text(const BackendStatus& status) {

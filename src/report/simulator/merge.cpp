@@ -68,28 +68,28 @@ ProbeResult planned_probe(const SavedShard& saved) {
   ProbeSettings settings;
   Execution execution;
   probe_settings(settings, execution, false).load(saved.document["settings"]);
-  ProbeResult run = plan_probe(settings, saved.command == "verify");
-  run.precision = execution.precision;
-  return run;
+  ProbeResult plan = plan_probe(settings, saved.command == "verify");
+  plan.precision = execution.precision;
+  return plan;
 }
 
 SweepResult planned_sweep(const SavedShard& saved) {
   SweepSettings settings{TrainingSettings{Model{}}};
   Execution execution;
   sweep_settings(settings, execution).load(saved.document["settings"]);
-  SweepResult run = plan_sweep(settings);
-  run.precision = execution.precision;
-  run.text = read_text_facts(saved.document);
-  return run;
+  SweepResult plan = plan_sweep(settings);
+  plan.precision = execution.precision;
+  plan.text = read_text_facts(saved.document);
+  return plan;
 }
 
 /// What all shards of a run share, as we would write it.
-Json identity_of(const ProbeResult& run) { return probe_json(run)["settings"]; }
+Json identity_of(const ProbeResult& plan) { return probe_json(plan)["settings"]; }
 
 /// Machines may keep one text under different paths.
-Json identity_of(const SweepResult& run) {
-  Json identity = sweep_json(run)["settings"];
-  identity["text"] = run.text ? Json(run.text->fingerprint) : Json();
+Json identity_of(const SweepResult& plan) {
+  Json identity = sweep_json(plan)["settings"];
+  identity["text"] = plan.text ? Json(plan.text->fingerprint) : Json();
   return identity;
 }
 
@@ -109,7 +109,8 @@ void add_results(SweepResult& whole, const SavedShard& saved) {
     for (std::size_t index = 0; index < points.size(); ++index) {
       SweepPoint& point = whole.series[series].points[index];
       std::vector<double> rates;
-      for (const JsonField& rate : saved.items(points[index]["lrs"], point.runs.size() / trials))
+      for (const JsonField& rate :
+           saved.items(points[index]["lrs"], point.outcomes.size() / trials))
         rates.push_back(rate.number());
       if (point.learning_rates.empty()) point.learning_rates = rates;
       if (rates != point.learning_rates) {
@@ -119,16 +120,16 @@ void add_results(SweepResult& whole, const SavedShard& saved) {
       }
       if (const auto start = points[index].optional("starting_lr"))
         point.starting_learning_rate = start->number();
-      const std::vector<std::int64_t> own = runs_of_shard(whole, series, index, saved.shard);
+      const std::vector<std::int64_t> own = trainings_of_shard(whole, series, index, saved.shard);
       auto place = own.begin();
-      for (const JsonField& run : saved.items(points[index]["runs"], own.size())) {
-        if (run["lr"].number() != rates[*place / trials] ||
-            run["trial"].whole(0, max_trials) != *place % trials)
-          run.refuse(fmt::format("trial {} at lr {:g} in this shard", *place % trials,
-                                 rates[*place / trials]));
-        point.runs[*place++] =
-            SweepRun{run["final_loss"].number_or_nan(), run["diagnosis"].choice<Diagnosis>(),
-                     run["steps"].whole(1, max_steps)};
+      for (const JsonField& outcome : saved.items(points[index]["runs"], own.size())) {
+        if (outcome["lr"].number() != rates[*place / trials] ||
+            outcome["trial"].whole(0, max_trials) != *place % trials)
+          outcome.refuse(fmt::format("trial {} at lr {:g} in this shard", *place % trials,
+                                     rates[*place / trials]));
+        point.outcomes[*place++] = SweepOutcome{outcome["final_loss"].number_or_nan(),
+                                                outcome["diagnosis"].choice<Diagnosis>(),
+                                                outcome["steps"].whole(1, max_steps)};
       }
     }
   }
@@ -180,19 +181,19 @@ void require_all(const std::map<std::int64_t, std::string>& seen, std::int64_t c
 template <class Result>
 Result merged(const SavedShard& first, const std::vector<std::string>& paths,
               Result (*planned)(const SavedShard&)) {
-  const auto run_of = [&](const SavedShard& saved) {
-    Result run = planned(saved);
-    run.backend = read_backend(saved.document["backend"]);
-    return run;
+  const auto planned_for = [&](const SavedShard& saved) {
+    Result plan = planned(saved);
+    plan.backend = read_backend(saved.document["backend"]);
+    return plan;
   };
-  Result whole = run_of(first);
+  Result whole = planned_for(first);
   const Json identity = identity_of(whole);
   std::map<std::int64_t, std::string> seen;
   for (const std::string& path : paths) {
     const SavedShard saved = &path == &paths.front() ? first : open_shard(path);
     require_same("command", saved.command, first.command, saved, first);
-    const Result run = run_of(saved);
-    const Json own = identity_of(run);
+    const Result plan = planned_for(saved);
+    const Json own = identity_of(plan);
     for (const auto& item : identity.items())
       require_same(item.key(), own.at(item.key()), item.value(), saved, first);
     require_same("number of shards", saved.shard.count, first.shard.count, saved, first);
@@ -203,9 +204,9 @@ Result merged(const SavedShard& first, const std::vector<std::string>& paths,
     }
     add_results(whole, saved);
     std::vector<std::string>& targets = whole.backend.targets;
-    targets.insert(targets.end(), run.backend.targets.begin(), run.backend.targets.end());
+    targets.insert(targets.end(), plan.backend.targets.begin(), plan.backend.targets.end());
     sort_unique(targets);
-    whole.backend.threads = std::max(whole.backend.threads, run.backend.threads);
+    whole.backend.threads = std::max(whole.backend.threads, plan.backend.threads);
   }
   require_all(seen, first.shard.count);
   return whole;

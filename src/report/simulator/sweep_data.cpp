@@ -29,13 +29,13 @@ Json sweep_point_json(const SweepResult& result, const SweepPoint& point) {
   add("highest", highest);
   json["best_loss"] = best ? Json(point.final_loss(*best)) : Json();
   json["runs"] = Json::array();
-  for (std::int64_t i = 0; i < std::ssize(point.runs); ++i) {
-    if (!point.runs[i]) continue;
+  for (std::int64_t i = 0; i < std::ssize(point.outcomes); ++i) {
+    if (!point.outcomes[i]) continue;
     json["runs"].push_back({{"lr", rates[i / result.settings.trials]},
                             {"trial", i % result.settings.trials},
-                            {"final_loss", point.runs[i]->final_loss},
-                            {"diagnosis", name_of(point.runs[i]->diagnosis)},
-                            {"steps", point.runs[i]->steps}});
+                            {"final_loss", point.outcomes[i]->final_loss},
+                            {"diagnosis", name_of(point.outcomes[i]->diagnosis)},
+                            {"steps", point.outcomes[i]->steps}});
   }
   return json;
 }

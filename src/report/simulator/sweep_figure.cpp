@@ -18,10 +18,10 @@ std::vector<PlotPoint> curve_of(const JsonField& point, double ceiling) {
   for (std::size_t i = 0; i < std::min(curve.size(), means.size()); ++i) {
     if (means[i].number_or_nan() <= ceiling) curve[i].y = means[i].number();
   }
-  for (const JsonField& run : items_at(point, "runs")) {
-    const double loss = std::min(number_at(run, "final_loss"), ceiling);
+  for (const JsonField& outcome : items_at(point, "runs")) {
+    const double loss = std::min(number_at(outcome, "final_loss"), ceiling);
     for (PlotPoint& own : curve) {
-      if (own.x != run["lr"].number() || std::isnan(own.y)) continue;
+      if (own.x != outcome["lr"].number() || std::isnan(own.y)) continue;
       own.low = std::fmin(own.low, loss);
       own.high = std::fmax(own.high, loss);
     }

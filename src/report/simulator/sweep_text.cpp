@@ -59,8 +59,9 @@ std::string summary_text(const SweepResult& result, bool shows_stalls) {
       };
       const std::optional<double> start = point.starting_learning_rate;
       has_start = has_start || start;
-      for (const auto& run : point.runs) {
-        ended += run->diagnosis == Diagnosis::stalled && run->steps < result.settings.training.steps
+      for (const auto& outcome : point.outcomes) {
+        ended += outcome->diagnosis == Diagnosis::stalled &&
+                         outcome->steps < result.settings.training.steps
                      ? 1
                      : 0;
       }

@@ -18,13 +18,14 @@ double largest(const std::vector<double>& values) {
 }
 
 /// The gradient norm in the lowest sublayer of the last stack, over that in its highest.
-double lowest_over_highest(const TrainingRun& run, const Snapshot& snapshot, const Model& model) {
+double lowest_over_highest(const TrainingHistory& history, const Snapshot& snapshot,
+                           const Model& model) {
   const Side side = model.sides().back();
   const auto at = [&](std::int64_t sublayer) {
-    const auto station = std::find_if(run.stations.begin(), run.stations.end(), [&](const auto& s) {
-      return s.side == side && s.sublayer == sublayer;
-    });
-    return snapshot.gradient_norms.at(station - run.stations.begin());
+    const auto station =
+        std::find_if(history.stations.begin(), history.stations.end(),
+                     [&](const auto& s) { return s.side == side && s.sublayer == sublayer; });
+    return snapshot.gradient_norms.at(station - history.stations.begin());
   };
   return at(1) / at(model.stack(side).sublayers());
 }
@@ -38,19 +39,19 @@ std::string summary_table(const TrainingResult& result) {
   const EnumMap<Diagnosis, Tone, 4> tones{{Tone::good, Tone::unsure, Tone::bad, Tone::bad}};
   std::vector<Row> rows{{"scheme", "update", "largest norm input", "gradient, bottom/top",
                          "final loss", "diagnosis"}};
-  for (const TrainingRun& run : result.runs) {
-    Row& row = rows.emplace_back(Row{run.recipe.scheme.name, "-", "-", "-"});
-    if (!run.snapshots.empty()) {
-      const Snapshot& first = run.snapshots.front();
-      const Snapshot& last = run.snapshots.back();
+  for (const TrainingHistory& history : result.histories) {
+    Row& row = rows.emplace_back(Row{history.recipe.scheme.name, "-", "-", "-"});
+    if (!history.snapshots.empty()) {
+      const Snapshot& first = history.snapshots.front();
+      const Snapshot& last = history.snapshots.back();
       row[1] = from_to(first.update, last.update);
       row[2] = from_to(largest(first.norm_inputs), largest(last.norm_inputs));
-      row[3] =
-          from_to(lowest_over_highest(run, first, model), lowest_over_highest(run, last, model));
+      row[3] = from_to(lowest_over_highest(history, first, model),
+                       lowest_over_highest(history, last, model));
     }
-    row.push_back(run.losses.empty() ? "-" : significant(run.final_loss(), 3));
-    row.push_back(run.diagnosis ? toned(name_of(*run.diagnosis), tones[*run.diagnosis])
-                                : "interrupted");
+    row.push_back(history.losses.empty() ? "-" : significant(history.final_loss(), 3));
+    row.push_back(history.diagnosis ? toned(name_of(*history.diagnosis), tones[*history.diagnosis])
+                                    : "interrupted");
   }
   return table_text(rows, "l");
 }
@@ -58,17 +59,19 @@ std::string summary_table(const TrainingResult& result) {
 std::string loss_table(const TrainingResult& result) {
   constexpr std::int64_t parts = 6;
   std::int64_t longest = 0;
-  for (const TrainingRun& run : result.runs) longest = std::max(longest, std::ssize(run.losses));
+  for (const TrainingHistory& history : result.histories)
+    longest = std::max(longest, std::ssize(history.losses));
   std::vector<std::int64_t> steps{1};
   for (std::int64_t part = 1; part <= parts; ++part) {
     if (longest * part / parts > steps.back()) steps.push_back(longest * part / parts);
   }
   std::vector<Row> rows{{"loss at step"}};
   for (const std::int64_t step : steps) rows.front().push_back(std::to_string(step));
-  for (const TrainingRun& run : result.runs) {
-    Row& row = rows.emplace_back(Row{run.recipe.scheme.name});
+  for (const TrainingHistory& history : result.histories) {
+    Row& row = rows.emplace_back(Row{history.recipe.scheme.name});
     for (const std::int64_t step : steps) {
-      row.push_back(step <= std::ssize(run.losses) ? significant(run.losses[step - 1], 3) : "-");
+      row.push_back(step <= std::ssize(history.losses) ? significant(history.losses[step - 1], 3)
+                                                       : "-");
     }
   }
   return table_text(rows, "lr");
@@ -76,10 +79,10 @@ std::string loss_table(const TrainingResult& result) {
 
 /// Names only those links of the paper's chain of failure that this run shows. Each limit
 /// is far from a healthy run's figure, and only chooses the words: the loss alone diagnoses.
-std::string signs_of_failure(const TrainingRun& run, const Model& model) {
-  if (run.snapshots.empty()) return {};
-  const Snapshot& first = run.snapshots.front();
-  const Snapshot& last = run.snapshots.back();
+std::string signs_of_failure(const TrainingHistory& history, const Model& model) {
+  if (history.snapshots.empty()) return {};
+  const Snapshot& first = history.snapshots.front();
+  const Snapshot& last = history.snapshots.back();
   std::vector<std::string> signs;
   if (first.update > 0.5) {
     signs.push_back(fmt::format("the first step moved the output by {} of its size",
@@ -88,7 +91,7 @@ std::string signs_of_failure(const TrainingRun& run, const Model& model) {
   if (const double growth = largest(last.norm_inputs) / largest(first.norm_inputs); growth > 2) {
     signs.push_back(fmt::format("the largest norm input grew {} times", significant(growth, 2)));
   }
-  if (const double ratio = lowest_over_highest(run, last, model); ratio < 0.01) {
+  if (const double ratio = lowest_over_highest(history, last, model); ratio < 0.01) {
     signs.push_back(fmt::format("the gradient at the {}'s bottom ended at {} of that at its top",
                                 name_of(model.sides().back()), significant(ratio, 2)));
   }
@@ -99,33 +102,35 @@ std::string signs_of_failure(const TrainingRun& run, const Model& model) {
   return " Evidence: " + join(signs, "; ") + '.';
 }
 
-std::string diagnosis_text(const TrainingRun& run, const TrainingSettings& settings,
+std::string diagnosis_text(const TrainingHistory& history, const TrainingSettings& settings,
                            const Yardstick& yardstick) {
   const Model& model = settings.simulation.model;
-  const std::string& name = run.recipe.scheme.name;
-  if (!run.diagnosis) {
+  const std::string& name = history.recipe.scheme.name;
+  if (!history.diagnosis) {
     return fmt::format("{} was interrupted after {}, and has no diagnosis.", name,
-                       counted(std::ssize(run.losses), "step"));
+                       counted(std::ssize(history.losses), "step"));
   }
-  if (run.diverged_at) {
-    return fmt::format("{} diverged: the loss was not finite at step {}.", name, *run.diverged_at);
+  if (history.diverged_at) {
+    return fmt::format("{} diverged: the loss was not finite at step {}.", name,
+                       *history.diverged_at);
   }
-  const std::string loss = fmt::format("the final loss is {}% of chance.",
-                                       significant(100 * run.final_loss() / yardstick.chance, 2));
-  if (*run.diagnosis == Diagnosis::learned) return fmt::format("{} learned: {}", name, loss);
-  if (*run.diagnosis == Diagnosis::learning && !yardstick.is_learnable)
+  const std::string loss =
+      fmt::format("the final loss is {}% of chance.",
+                  significant(100 * history.final_loss() / yardstick.chance, 2));
+  if (*history.diagnosis == Diagnosis::learned) return fmt::format("{} learned: {}", name, loss);
+  if (*history.diagnosis == Diagnosis::learning && !yardstick.is_learnable)
     return fmt::format("{}: {}", name, loss);
-  if (*run.diagnosis == Diagnosis::learning && !can_show_stall(settings, yardstick)) {
+  if (*history.diagnosis == Diagnosis::learning && !can_show_stall(settings, yardstick)) {
     return fmt::format(
         "{}: {} It takes {} steps at the full learning rate to tell a slow start from a stall: "
         "raise --steps.",
         name, loss, least_steps_to_stall);
   }
-  if (*run.diagnosis == Diagnosis::learning) {
+  if (*history.diagnosis == Diagnosis::learning) {
     return fmt::format("{} is still learning: {} More --steps would show how it ends.", name, loss);
   }
-  return fmt::format("{} {}: {}{}", name, name_of(*run.diagnosis), loss,
-                     signs_of_failure(run, model));
+  return fmt::format("{} {}: {}{}", name, name_of(*history.diagnosis), loss,
+                     signs_of_failure(history, model));
 }
 
 }  // namespace
@@ -142,8 +147,8 @@ std::string training_text(const TrainingResult& result) {
       wrapped(fmt::format("Learning to {}: {}, lr {:g}", task_text(settings),
                           schedule_text(settings), settings.learning_rate)),
       loss_table(result), yardstick.chance, summary_table(result));
-  for (const TrainingRun& run : result.runs) {
-    text += wrapped(diagnosis_text(run, settings, yardstick), 2);
+  for (const TrainingHistory& history : result.histories) {
+    text += wrapped(diagnosis_text(history, settings, yardstick), 2);
   }
   text += text_remarks(settings, result.text);
   if (simulation.narrowed_from) text += wrapped(narrowing_text(simulation, true));
