@@ -76,7 +76,7 @@ add_test(NAME cuda-on-a-gpu
          COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/cuda/on_a_gpu $<TARGET_FILE:deepnorm-sim>)
 set_tests_properties(cuda-on-a-gpu PROPERTIES SKIP_RETURN_CODE 77 LABELS scripts)
 
-# What each release offered: its commands' answers, and a program written against its headers.
+# What each release offered: its commands' answers, and the C++ names that its manual shows.
 add_test(NAME release-commands
          COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/release/check.py $<TARGET_FILE_DIR:deepnorm-sim>)
 set_tests_properties(release-commands PROPERTIES

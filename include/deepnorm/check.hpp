@@ -26,9 +26,9 @@ struct ConstantFinding {
 
 /// Compares the recipe's fixed α and β with those that its scheme derives for the model. Returns
 /// one finding for each that is wrong. With a conv branch, restoring_alpha() passes too. Throws
-/// InputError if the recipe has no fixed constant.
-std::vector<ConstantFinding> check_constants(const Model& model, const Recipe& recipe);
-/// The same for code that multiplies each branch by a number b. Under a norm on the sum only α/b
+/// InputError if there is no constant to check.
+///
+/// `branch` is for code that multiplies each branch by a number b. Under a norm on the sum only α/b
 /// counts, so LN(x + f(x)/α) passes. Where b is given and α is not, α is 1.
 std::vector<ConstantFinding> check_constants(const Model& model, const Recipe& recipe,
                                              const PerSide<std::optional<double>>& branch);

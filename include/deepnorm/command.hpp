@@ -44,7 +44,7 @@ struct Flag {
   std::string help{};
   /// "-N".
   std::string alias{};
-  /// The heading in the help. A flag without one is accepted but not listed: it has no use here.
+  /// The heading in the help. A flag without one is read only to be refused with a reason.
   std::string section{};
 };
 

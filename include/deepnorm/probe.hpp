@@ -145,8 +145,4 @@ ProbeResult verify(const ProbeSettings& settings, const Execution& execution = {
 /// cover.
 std::optional<double> starting_learning_rate(const ProbeResult& result, const Point& point);
 
-/// Joins the saved shards of one run into its whole result. Throws an InputError that names any
-/// shard that is missing, repeated, cut short or from another run.
-ProbeResult merge_shards(const std::vector<std::string>& paths);
-
 }  // namespace deepnorm

@@ -76,7 +76,4 @@ struct SweepResult {
 SweepResult sweep(const SweepSettings& settings, const Execution& execution = {},
                   const Progress& progress = {}, std::optional<Shard> shard = {});
 
-/// As merge_shards().
-SweepResult merge_sweep_shards(const std::vector<std::string>& paths);
-
 }  // namespace deepnorm

@@ -247,10 +247,6 @@ std::string depth_that_gives(const Model& model, const Recipe& recipe, Side side
   return fit ? fmt::format("It would be right for about {}.", layers_text(*fit)) : "";
 }
 
-std::vector<ConstantFinding> check_constants(const Model& model, const Recipe& recipe) {
-  return check_constants(model, recipe, {});
-}
-
 std::vector<ConstantFinding> check_constants(const Model& model, const Recipe& recipe,
                                              const PerSide<std::optional<double>>& branch) {
   for (const Side side : both_sides) {

@@ -112,8 +112,11 @@ struct ProbeHandler {
     Table all = probe_settings(settings, execution, is_verification) + shard_settings(shard) +
                 outputs.table();
     if (!is_verification) return all;
-    return all.unlisted({"--alpha", "--beta", "--encoder-alpha", "--encoder-beta",
-                         "--decoder-alpha", "--decoder-beta"});
+    const std::vector<std::string> fixed{"--alpha",        "--beta",          "--encoder-alpha",
+                                         "--encoder-beta", "--decoder-alpha", "--decoder-beta"};
+    Setting refused;  // By verify(), which says why.
+    for (const std::string& name : fixed) refused.flags.push_back({name, "X"});
+    return all.without(fixed) + Table{{refused}};
   }
 
   Report run(Arguments& arguments) {
@@ -259,7 +262,7 @@ struct SelfTestHandler {
   std::optional<std::int64_t> trials{};
 
   Table table() {
-    return execution_settings(execution).unlisted({"--precision"}) +
+    return execution_settings(execution).without({"--precision"}) +
            section("Probe", {option("--layers", layers, layer_count(),
                                     "Of each stack. Default: 24, or 100 on cuda."),
                              option("--trials", trials, whole("N", 1, max_trials),

@@ -54,12 +54,12 @@ Table operator+(Table first, Table more) {
   return first;
 }
 
-Table Table::unlisted(const std::vector<std::string>& names) const {
+Table Table::without(const std::vector<std::string>& names) const {
   Table table = *this;
   for (Setting& setting : table.settings) {
-    for (Flag& flag : setting.flags) {
-      if (std::count(names.begin(), names.end(), flag.name) > 0) flag.section.clear();
-    }
+    std::erase_if(setting.flags, [&](const Flag& flag) {
+      return std::count(names.begin(), names.end(), flag.name) > 0;
+    });
   }
   return table;
 }

@@ -41,8 +41,8 @@ struct Table {
   std::vector<Setting> settings{};
 
   friend Table operator+(Table first, Table more);
-  /// Flags that a release took, but that have no use in this command.
-  [[nodiscard]] Table unlisted(const std::vector<std::string>& names) const;
+  /// Leaves out the flags of a shared table that have no use in this command.
+  [[nodiscard]] Table without(const std::vector<std::string>& names) const;
 
   [[nodiscard]] std::vector<Flag> flags() const;
   void read(Arguments& arguments) const;

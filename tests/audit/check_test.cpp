@@ -12,7 +12,7 @@ std::string mistakes_in(const Model& model, Side side, std::optional<double> alp
   recipe.alpha[side] = alpha;
   recipe.beta[side] = beta;
   std::string names;
-  for (const ConstantFinding& finding : check_constants(model, recipe)) {
+  for (const ConstantFinding& finding : check_constants(model, recipe, {})) {
     names += (names.empty() ? "" : " ") + finding.mistake;
   }
   return names;
@@ -86,7 +86,7 @@ TEST_CASE("a measured gain is never put down to an implausible depth") {
 TEST_CASE("check finds the depth for which a constant would be right") {
   Recipe recipe;
   recipe.alpha[Side::decoder] = 3.5565588;
-  const auto findings = check_constants(Model::decoder_only(24), recipe);
+  const auto findings = check_constants(Model::decoder_only(24), recipe, {});
   REQUIRE(findings.size() == 1);
   CHECK_CONTAINS(findings.front().message, "right for 80 layers");
 }

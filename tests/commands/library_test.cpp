@@ -114,7 +114,10 @@ TEST_CASE("a long run says so as it starts, and names --narrow") {
   CHECK(run("measure", {{{"arch", "gpt"}, {"M", "8"}, {"width", "256"}}}).messages.empty());
 }
 
-TEST_CASE("help leaves out the flags that have no use, and they are still accepted") {
+TEST_CASE("a command neither lists nor takes the flags that have no use in it") {
+  CHECK_CONTAINS(calc("plan --arch bert -N 12 --positions rotary").err, "--positions");
+  CHECK_CONTAINS(calc("audit model.safetensors --alpha 2").err, "--alpha");
+  CHECK_CONTAINS(sim("selftest --precision float32").err, "--precision");
   CHECK(calc("plan --help").out.find("--positions") == std::string::npos);
   CHECK(sim("verify --help").out.find("--encoder-alpha") == std::string::npos);
   CHECK_CONTAINS(sim("measure --help").out, "--encoder-alpha");

@@ -21,11 +21,13 @@ TEST_CASE("files of every stored format, from every version, open whole") {
     ++versions;
     CHECK(load_scheme(folder + "scheme.json").alpha.power == 0.5);
     const JsonField whole = saved(folder + "verify.json");
-    const ProbeResult merged = merge_shards({folder + "shard-1.json", folder + "shard-2.json"});
+    const JsonField merged =
+        parse_json(merge_report({folder + "shard-1.json", folder + "shard-2.json"}).json, "merged");
     const JsonField first = whole["results"].items().at(0);
-    CHECK_CLOSE(*merged.series[0].judgement->slope, first["slope"].number(), 1e-12);
-    CHECK(name_of(merged.settings.simulation.optimizer) == "adam");
-    CHECK(merged.series[0].recipe.scheme == load_scheme(folder + "scheme.json"));
+    CHECK_CLOSE(merged["results"].items().at(0)["slope"].number(), first["slope"].number(), 1e-12);
+    CHECK(merged["settings"]["optimizer"].text() == "adam");
+    CHECK(read_scheme(merged["settings"]["recipes"].items().at(0)["definition"], "") ==
+          load_scheme(folder + "scheme.json"));
     for (const char* name : {"measure.json", "verify.json", "train.json"}) {
       const JsonField document = saved(folder + name);
       for (const Plot& plot : figure_of(document).plots) {

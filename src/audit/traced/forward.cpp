@@ -72,7 +72,7 @@ std::pair<std::string, std::string> wrong_multiplier(const Residual& has, const 
   if (acts_as > 0 && std::isfinite(acts_as) && !target.recipe.has_fixed_constants()) {
     Recipe given{.scheme = target.recipe.scheme, .exact = target.recipe.exact};
     given.alpha[side] = acts_as;
-    for (const ConstantFinding& slip : check_constants(target.model, given))
+    for (const ConstantFinding& slip : check_constants(target.model, given, {}))
       message += ' ' + slip.message;
   }
   return {"wrong_multiplier", message};

@@ -10,8 +10,6 @@ namespace {
 AuditTarget read_target(Arguments& arguments, const Model& found) {
   AuditTarget target{.model = read_model_over(arguments, found)};
   recipe_settings(target.recipe, target.model, Rates::ignored).read(arguments);
-  if (target.recipe.alpha != Recipe{}.alpha)
-    arguments.say("note", "alpha is not in the weights, so the one given is not checked.");
   for (const Side side : target.model.sides())
     target.heads[side] = given_size(arguments, "heads", side).value_or(0);
   ModelConfig* config = arguments.config();
@@ -56,7 +54,7 @@ struct AuditHandler {
                        "JSON that gives globs over tensor names a role of plan, or qkv, norm, "
                        "embedding, head or ignore."),
                 json_flag()}) +
-           Table{{{target.flags()}}}.unlisted({"--alpha", "--encoder-alpha", "--decoder-alpha"});
+           Table{{{target.flags()}}}.without({"--alpha", "--encoder-alpha", "--decoder-alpha"});
   }
 
   Report run(Arguments& arguments) {

@@ -113,7 +113,7 @@ struct PlanHandler {
   Table table() {
     return answer_settings(plan.answer, "Whose multipliers --base-layers gives.") +
            size_settings(plan.shapes, plan.answer.model)
-               .unlisted({"--positions", "--qk-norm", "--biases"}) +
+               .without({"--positions", "--qk-norm", "--biases"}) +
            section("Output",
                    {base_init_option(plan.base,
                                      "Also give the factor that scales weights drawn this way"),

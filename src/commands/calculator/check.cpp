@@ -161,7 +161,8 @@ struct CheckHandler {
       as_given.beta[side] = value_at(claims.beta, 0);
     }
     // The library's refusal names the flags to give.
-    if (check.checked.empty() && check.findings.empty()) check_constants(check.model, check.recipe);
+    if (check.checked.empty() && check.findings.empty())
+      check_constants(check.model, check.recipe, {});
     Draft draft = check_report(check);
     draft.json["warnings"] = warn_about(arguments, check.model, as_given, warnings);
     return finish(arguments, draft);

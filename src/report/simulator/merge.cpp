@@ -212,29 +212,14 @@ Result merged(const SavedShard& first, const std::vector<std::string>& paths,
   return whole;
 }
 
-ProbeResult merged_probe(const SavedShard& first, const std::vector<std::string>& paths) {
-  if (first.command == "sweep") first.document["command"].refuse("measure or verify");
-  ProbeResult whole = merged(first, paths, planned_probe);
-  judge_all(whole);
-  return whole;
-}
-
 }  // namespace
-
-ProbeResult merge_shards(const std::vector<std::string>& paths) {
-  return merged_probe(open_shard(paths.at(0)), paths);
-}
-
-SweepResult merge_sweep_shards(const std::vector<std::string>& paths) {
-  const SavedShard first = open_shard(paths.at(0));
-  if (first.command != "sweep") first.document["command"].refuse("sweep");
-  return merged(first, paths, planned_sweep);
-}
 
 Report merge_report(const std::vector<std::string>& paths) {
   const SavedShard first = open_shard(paths.at(0));  // It may be a pipe, which can be read once.
-  return first.command == "sweep" ? report(merged(first, paths, planned_sweep))
-                                  : report(merged_probe(first, paths));
+  if (first.command == "sweep") return report(merged(first, paths, planned_sweep));
+  ProbeResult whole = merged(first, paths, planned_probe);
+  judge_all(whole);
+  return report(whole);
 }
 
 }  // namespace deepnorm
