@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <limits>
 #include <optional>
@@ -98,13 +99,44 @@ inline constexpr double slope_threshold = 0.1;
 /// token from another. docs/method.md has the evidence.
 inline constexpr double collapse_threshold = 0.95;
 
+/// A reason not to take rates at their word.
+struct LadderDoubt {
+  /// The gravest first. Each comment says what `value` and `depths` hold.
+  enum class Kind {
+    not_finite,  ///< the learning rate of a real step, or 0
+    collapsed,   ///< the token similarity
+    muted,       ///< the branch share, K·b/α
+    drowned,     ///< rms(ΔF) of a real step
+    unmoved,
+    partly_moved,  ///< the fraction of the sublayers that the step reached
+    gradient_cut,
+    larger_step_blew_up,
+    not_smooth,  ///< a larger step's rate over the rate
+    short_span,  ///< the ends of a ladder that would do
+    saturated,   ///< rms(ΔF) of a real step
+    undecided,
+    late_growth,  ///< the slope, and the depths that it spans
+    no_similarity,
+    // The last two are remarks, which change no verdict.
+    below_base,  ///< the ends of a ladder that starts at the base
+    vanishing,
+  };
+  Kind kind{};
+  double value = 0;
+  /// The first point that shows it; empty if it is about the whole ladder.
+  std::optional<Model> model{};
+  /// Empty if it is about no stack in particular.
+  std::optional<Side> side{};
+  std::array<std::int64_t, 2> depths{};
+};
+
 struct Judgement {
   Verdict verdict = Verdict::inconclusive;
   /// Empty if a rate is 0 or not finite, or there is only one depth.
   std::optional<double> slope{};
   std::optional<Interval> slope_interval{};
-  /// For `inconclusive`, what would settle it; otherwise a warning, or nothing.
-  std::string note{};
+  /// In the order of their kinds, and at most one of each. report() words them.
+  std::vector<LadderDoubt> doubts{};
 };
 
 struct Series {
@@ -141,8 +173,9 @@ ProbeResult verify(const ProbeSettings& settings, const Execution& execution = {
                    const Progress& progress = {}, std::optional<Shard> shard = {});
 
 /// A learning rate to start from, which is not the best one: docs/learning-rate.md has the rule and
-/// its evidence. Empty for a collapsed stack, and for an optimizer that the evidence does not
-/// cover.
-std::optional<double> starting_learning_rate(const ProbeResult& result, const Point& point);
+/// its evidence. Empty for a point in doubt, such as a collapsed stack, and for an optimizer that
+/// the evidence does not cover. `recipe` is that of the point's series.
+std::optional<double> starting_learning_rate(const ProbeResult& result, const Recipe& recipe,
+                                             const Point& point);
 
 }  // namespace deepnorm

@@ -5,9 +5,6 @@
 
 namespace deepnorm {
 
-/// Of K·b/α, which is 1 in CompleteP and KEEL, and more in the other built-in schemes.
-inline constexpr double muted_below = 0.01;
-
 /// The result of these settings before any trial has run. Throws InputError if they are bad.
 ProbeResult plan_probe(ProbeSettings settings, bool is_verification);
 
@@ -23,29 +20,5 @@ std::vector<std::int64_t> dealt_to(const Shard& shard, std::int64_t points_befor
                                    std::int64_t trials);
 std::vector<std::int64_t> trials_of_shard(const ProbeResult& result, std::size_t series,
                                           std::size_t point, const Shard& shard);
-
-/// The two doubts in words, for the simulator's rates and for those from outside. The second has no
-/// full stop.
-std::string collapse_text(std::string_view tokens, const Model& model, double similarity);
-std::string muting_text(std::string_view branches, const Model& model, double share);
-/// The first of these complete points at which a stack has collapsed, in words; or empty.
-std::string collapse_of(const std::vector<Point>& points);
-
-/// Why a real step of `learning_rate` mismeasured a complete point, with the remedy; empty if it
-/// did not.
-std::string doubt_about_step(const std::vector<Point>& points, std::optional<double> learning_rate,
-                             Precision precision);
-
-/// The verdict on complete points. `learning_rate` is that of a real step.
-Judgement judge(const std::vector<Point>& points, std::optional<double> learning_rate,
-                Precision precision);
-/// A flat rate is not enough if there is a doubt, and more trials would not settle it.
-inline void cast_doubt(Judgement& judgement, const std::string& doubt) {
-  if (doubt.empty() || judgement.verdict == Verdict::grows) return;
-  judgement.verdict = Verdict::inconclusive;
-  judgement.note = doubt;
-}
-/// Gives each series its verdict, if this is a whole verification.
-void judge_all(ProbeResult& result);
 
 }  // namespace deepnorm

@@ -7,17 +7,13 @@
 #include <map>
 
 #include "deepnorm/error.hpp"
-#include "experiment/ladder.hpp"
 #include "experiment/starting_rate.hpp"
 #include "experiment/statistics.hpp"
-#include "formats/depths.hpp"
+#include "experiment/verdict.hpp"
 #include "support/text.hpp"
 
 namespace deepnorm {
 namespace {
-
-/// A finite difference stands for the limit if a larger step gives a rate within this factor.
-constexpr double linear_within = 1.25;
 
 /// Null, NaN and infinity are a step that blew up.
 double read_rate(const JsonField& field) {
@@ -64,42 +60,24 @@ OutsideRates::Details read_details(const JsonField& field) {
           read_similarity(field, "encoder_token_similarity")};
 }
 
-std::string doubt_about(const JsonField& field, const Point& point,
-                        const OutsideRates::Details& details) {
-  const std::string layers = layers_text(point.model);
-  const double similarity =
-      std::max(point.token_similarity(), details.encoder_token_similarity).value_or(0);
-  if (similarity > collapse_threshold) return collapse_text("tokens", point.model, similarity);
-  if (const auto share = field.optional("branch_share"); share && share->number() < muted_below) {
-    return muting_text("stack's branches", point.model, share->number()) +
-           ", and the rate is that of the tensors outside it.";
+Rung read_rung(const JsonField& field, const Point& point, const OutsideRates::Details& details) {
+  const auto number = [&](std::string_view key) {
+    const std::optional<JsonField> given = field.optional(key);
+    return given ? std::optional(given->number()) : std::nullopt;
+  };
+  Rung rung{.point = point,
+            .stacks = {{.token_similarity =
+                            std::max(point.token_similarity(), details.encoder_token_similarity),
+                        .branch_share = number("branch_share")}},
+            .moved_share = number("moved_share")};
+  if (const auto is_cut = field.optional("gradient_is_cut"))
+    rung.gradient_is_cut = is_cut->boolean();
+  if (const auto larger = field.optional("larger_step_trials")) {
+    std::vector<double> logs;
+    for (const JsonField& rate : larger->items()) logs.push_back(std::log(read_rate(rate)));
+    if (!logs.empty()) rung.larger_step_rate = std::exp(mean(logs));
   }
-  if (point.rate() == 0) return fmt::format("At {}, a step did not move the output.", layers);
-  // Layer drop leaves out fewer than that.
-  if (const auto share = field.optional("moved_share"); share && share->number() <= 0.5) {
-    return fmt::format(
-        "At {}, the step reached only {:.0f}% of the sublayers. The others are frozen, in no "
-        "group, or cut off from the gradient, so the rate is not that of the whole stack.",
-        layers, 100 * share->number());
-  }
-  if (const auto is_cut = field.optional("gradient_is_cut"); is_cut && is_cut->boolean()) {
-    return fmt::format(
-        "At {}, the gradient is cut off inside the stack, as by detach or no_grad, so the rate is "
-        "not that of the whole stack.",
-        layers);
-  }
-  const std::optional<JsonField> larger = field.optional("larger_step_trials");
-  if (!larger) return {};
-  std::vector<double> logs;
-  for (const JsonField& rate : larger->items()) logs.push_back(std::log(read_rate(rate)));
-  const double ratio = std::exp(mean(logs)) / point.rate();
-  if (logs.empty() || !std::isfinite(point.rate())) return {};
-  if (!std::isfinite(ratio)) return fmt::format("At {}, a larger step blew up.", layers);
-  if (ratio <= linear_within && ratio >= 1 / linear_within) return {};
-  return fmt::format(
-      "At {}, a larger step gave {:.2g} times the rate. The output is not smooth in the "
-      "weights, or it is noisy, so the rate is not reliable.",
-      layers, ratio);
+  return rung;
 }
 
 /// Only the exact names, since a variant such as RAdam takes quite another first step.
@@ -109,22 +87,6 @@ std::optional<Optimizer> tested_optimizer(const std::string& names) {
       {"muon", Optimizer::muon}, {"adam+muon", Optimizer::muon}, {"adamw+muon", Optimizer::muon}};
   const auto found = known.find(fold_name(names));
   return found == known.end() ? std::nullopt : std::optional(found->second);
-}
-
-Judgement verdict_on(const OutsideRates& rates) {
-  const std::vector<Point>& points = rates.series.points;
-  Judgement judgement = judge(points, std::nullopt, Precision::float64);
-  // The remedies are the same, but they are no flags here.
-  for (std::size_t at = 0; (at = judgement.note.find("--")) != std::string::npos;)
-    judgement.note.erase(at, 2);
-  cast_doubt(judgement, rates.doubt);
-  if (judgement.verdict == Verdict::bounded && !points.back().token_similarity()) {
-    judgement.note += fmt::format(
-        "{}The deepest point has no token_similarity, so a collapse, which also flattens the rate, "
-        "is not ruled out.",
-        judgement.note.empty() ? "" : " ");
-  }
-  return judgement;
 }
 
 }  // namespace
@@ -152,6 +114,7 @@ OutsideRates read_outside_rates(const JsonField& document, bool with_verdict) {
   const std::size_t least = with_verdict ? 2 : 1;
   if (by_depth.size() < least || by_depth.size() > max_depths)
     list.refuse(fmt::format("a list of {} to {} points", least, max_depths));
+  Ladder ladder;
   for (const auto& [layers, field] : by_depth) {
     // A mistyped token_similarity would pass a collapsed stack.
     field.allow_only({"layers", "trials", "token_similarity", "encoder_token_similarity", "N", "M",
@@ -160,12 +123,13 @@ OutsideRates read_outside_rates(const JsonField& document, bool with_verdict) {
     rates.series.points.push_back(read_point(field, static_cast<std::int64_t>(least)));
     rates.details.push_back(read_details(field));
     const Point& point = rates.series.points.back();
-    const std::string doubt = doubt_about(field, point, rates.details.back());
-    if (rates.doubt.empty()) rates.doubt = doubt;
-    if (doubt.empty() && point.token_similarity() && rates.optimizer)
-      rates.details.back().starting_learning_rate = rate_by_rule(point, *rates.optimizer);
+    ladder.rungs.push_back(read_rung(field, point, rates.details.back()));
+    if (rates.optimizer)
+      rates.details.back().starting_learning_rate =
+          trusted_starting_rate({.rungs = {ladder.rungs.back()}}, *rates.optimizer);
   }
-  if (with_verdict) rates.series.judgement = verdict_on(rates);
+  if (with_verdict) rates.series.judgement = judge(ladder);
+  rates.doubts = with_verdict ? rates.series.judgement->doubts : doubts_about(ladder);
   return rates;
 }
 

@@ -22,8 +22,8 @@ struct OutsideRates {
   std::string about{};
   /// What took the steps, on every tensor; empty if that is not known.
   std::optional<Optimizer> optimizer{};
-  /// Why the rates may say little; empty if there is no reason.
-  std::string doubt{};
+  /// The judgement's, or without one those about the points.
+  std::vector<LadderDoubt> doubts{};
 };
 
 /// Throws InputError. A verdict needs two depths, and two trials at each.

@@ -2,7 +2,6 @@
 
 #include <cmath>
 
-#include "experiment/ladder.hpp"
 #include "support/numbers.hpp"
 
 namespace deepnorm {
@@ -12,13 +11,17 @@ std::optional<double> rate_by_rule(const Point& point, Optimizer optimizer) {
   return rate > 0 && std::isfinite(rate) ? std::optional(rounded(rate, 2)) : std::nullopt;
 }
 
-std::optional<double> starting_learning_rate(const ProbeResult& result, const Point& point) {
+std::optional<double> trusted_starting_rate(const Ladder& ladder, Optimizer optimizer) {
+  const Point& point = ladder.rungs.at(0).point;
+  const bool is_sound = point.token_similarity() && doubts_about(ladder).empty();
+  return is_sound ? rate_by_rule(point, optimizer) : std::nullopt;
+}
+
+std::optional<double> starting_learning_rate(const ProbeResult& result, const Recipe& recipe,
+                                             const Point& point) {
   const Simulation& s = result.settings.simulation;
   if (!point.complete() || !offers_starting_rate(s)) return std::nullopt;
-  const bool is_sound =
-      point.token_similarity() && collapse_of({point}).empty() &&
-      doubt_about_step({point}, result.settings.learning_rate, result.precision).empty();
-  return is_sound ? rate_by_rule(point, s.optimizer) : std::nullopt;
+  return trusted_starting_rate(simulated_ladder(result, recipe, {point}), s.optimizer);
 }
 
 }  // namespace deepnorm

@@ -3,7 +3,7 @@
 // η·rate is how far the first step moves an output of size 1, and training breaks down near one
 // value of it. docs/learning-rate.md has the evidence, and tests/bench/starting_rate.py makes it.
 
-#include "deepnorm/probe.hpp"
+#include "experiment/verdict.hpp"
 
 namespace deepnorm {
 
@@ -30,5 +30,7 @@ inline bool offers_starting_rate(const Simulation& s) {
 
 /// The rule's rate for a complete point, to two digits, whether or not it can be trusted.
 std::optional<double> rate_by_rule(const Point& point, Optimizer optimizer);
+/// The same for a ladder of one rung, but empty if anything is in doubt.
+std::optional<double> trusted_starting_rate(const Ladder& ladder, Optimizer optimizer);
 
 }  // namespace deepnorm

@@ -104,7 +104,8 @@ void centre_grids(SweepResult& result, const ProbeResult& probe) {
   for (std::size_t series = 0; series < result.series.size(); ++series) {
     auto measured = probe.series[series].points.begin();
     for (SweepPoint& point : result.series[series].points) {
-      point.starting_learning_rate = starting_learning_rate(probe, *measured);
+      point.starting_learning_rate =
+          starting_learning_rate(probe, probe.series[series].recipe, *measured);
       const double centre =
           rate_by_rule(*measured++, training.simulation.optimizer).value_or(training.learning_rate);
       if (!result.settings.learning_rates.empty()) continue;

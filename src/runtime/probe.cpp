@@ -6,6 +6,7 @@
 #include "experiment/ladder.hpp"
 #include "experiment/simulation.hpp"
 #include "experiment/step_probe.hpp"
+#include "experiment/verdict.hpp"
 #include "runtime/budget.hpp"
 #include "runtime/workers.hpp"
 

@@ -2,6 +2,7 @@
 #include "deepnorm/probe.hpp"
 #include "experiment/ladder.hpp"
 #include "formats/depths.hpp"
+#include "report/simulator/reports.hpp"
 #include "support/catch.hpp"
 #include "theory/optimizers.hpp"
 
@@ -21,7 +22,8 @@ Model with_pattern(Model model, const char* pattern) {
 /// On the default ladder.
 std::string verdict_on(const Simulation& simulation) {
   const Judgement judgement = verify({.simulation = simulation}).series[0].judgement.value();
-  UNSCOPED_INFO("slope " << judgement.slope.value_or(0) << ' ' << judgement.note);
+  UNSCOPED_INFO("slope " << judgement.slope.value_or(0) << ' '
+                         << note_text(judgement.doubts, RateSource::simulator));
   return name_of(judgement.verdict);
 }
 

@@ -7,6 +7,7 @@
 #include <random>
 
 #include "deepnorm/training.hpp"
+#include "experiment/verdict.hpp"
 #include "formats/json.hpp"
 #include "formats/scheme_json.hpp"
 #include "support/catch.hpp"
@@ -78,7 +79,7 @@ TEST_CASE("random schemes that verify passes go on to learn", "[slow]") {
     if (passes && outcome == "fails" &&
         (learns(s, top.rate(), 1.0 / 3) || learns(s, top.rate(), 0.1)))
       outcome = "learns at a lower rate";
-    const bool collapsed = judgement.note.find("collapsed") != std::string::npos;
+    const bool collapsed = has_doubt(judgement.doubts, LadderDoubt::Kind::collapsed);
     ++tally[(collapsed ? "collapsed" : name_of(judgement.verdict)) + ", " + outcome];
     passed += passes ? 1 : 0;
     false_passes += passes && outcome == "fails" ? 1 : 0;

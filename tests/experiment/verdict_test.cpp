@@ -1,5 +1,8 @@
+#include "experiment/verdict.hpp"
+
 #include "experiment/ladder.hpp"
 #include "experiment/statistics.hpp"
+#include "report/simulator/reports.hpp"
 #include "support/catch.hpp"
 
 namespace deepnorm {
@@ -17,8 +20,25 @@ std::vector<Point> points_on_line(double rate, double slope, double scatter,
   return points;
 }
 
-Judgement judged(const std::vector<Point>& points, std::optional<double> learning_rate = {}) {
-  return judge(points, learning_rate, Precision::float32);
+Judgement judged(const std::vector<Point>& points, std::optional<double> learning_rate = {},
+                 Precision precision = Precision::float32) {
+  Ladder ladder{
+      .learning_rate = learning_rate, .precision = precision, .theory_rules_out_collapse = true};
+  for (const Point& point : points) ladder.rungs.push_back({point});
+  return judge(ladder);
+}
+
+std::string note_of(const Judgement& judgement) {
+  return note_text(judgement.doubts, RateSource::simulator);
+}
+
+/// Rates from outside at 6 and 48 layers, with more keys in each point.
+OutsideRates outside(const std::string& more, const std::string& deep_trials = "[1.01, 0.99]") {
+  return read_outside_rates(
+      parse_json(R"({"points": [{"layers": 6, "trials": [1.01, 0.99])" + more +
+                     R"(}, {"layers": 48, "trials": )" + deep_trials + more + "}]}",
+                 "rates"),
+      true);
 }
 
 TEST_CASE("Student's t matches SciPy's") {
@@ -58,25 +78,56 @@ TEST_CASE("the verdict follows the slope's interval") {
   CHECK(judged(points_on_line(1, 0.15, 1.01)).verdict == Verdict::grows);
   const Judgement noisy = judged(points_on_line(1, 0.05, 2));
   CHECK(noisy.verdict == Verdict::inconclusive);
-  CHECK_CONTAINS(noisy.note, "--trials");
+  CHECK_CONTAINS(note_of(noisy), "--trials");
   const Judgement falling = judged(points_on_line(1, -0.3, 1.01));
   CHECK(falling.verdict == Verdict::bounded);
-  CHECK_CONTAINS(falling.note, "vanishes");
+  CHECK_CONTAINS(note_of(falling), "vanishes");
 }
 
 TEST_CASE("a slope that cannot be trusted gives no verdict") {
   const auto doubt = [](const Judgement& judgement) {
     CHECK(judgement.verdict == Verdict::inconclusive);
-    return judgement.note;
+    return note_of(judgement);
   };
   CHECK_CONTAINS(doubt(judged(points_on_line(1, 1, 1.01, {6, 47}))), "less than 8x");
   CHECK_CONTAINS(doubt(judged(points_on_line(1, 0, 1.01, {6}))), "less than 8x");
   CHECK_CONTAINS(doubt(judged(points_on_line(0, 0, 1.01))), "rate is 0");
   CHECK_CONTAINS(doubt(judged(points_on_line(1, 0, 1.01), 1e-6)), "rounding");
   CHECK_CONTAINS(doubt(judged(points_on_line(1, 0, 1.01), 0.5)), "saturated");
-  CHECK(judge(points_on_line(1, 0, 1.01), 1e-6, Precision::float64).verdict == Verdict::bounded);
+  CHECK(judged(points_on_line(1, 0, 1.01), 1e-6, Precision::float64).verdict == Verdict::bounded);
   CHECK(judged(points_on_line(1, 0.5, 1.01), 0.5).verdict == Verdict::grows);
   CHECK(judged(points_on_line(std::nan(""), 0, 1)).verdict == Verdict::grows);
+}
+
+TEST_CASE("flat rates from outside are bounded only if nothing is in doubt") {
+  using enum LadderDoubt::Kind;
+  const std::string sound = R"(, "token_similarity": 0.1)";
+  CHECK(outside(sound).series.judgement->verdict == Verdict::bounded);
+  CHECK(outside("", "[8, 8.1]").series.judgement->verdict == Verdict::grows);
+  const std::vector<std::pair<std::string, LadderDoubt::Kind>> cases{
+      {"", no_similarity},
+      {sound + R"(, "encoder_token_similarity": 0.99)", collapsed},
+      {sound + R"(, "branch_share": 0.001)", muted},
+      {sound + R"(, "moved_share": 0.5)", partly_moved},
+      {sound + R"(, "gradient_is_cut": true)", gradient_cut},
+      {sound + R"(, "larger_step_trials": [null])", larger_step_blew_up},
+      {sound + R"(, "larger_step_trials": [0.5])", not_smooth}};
+  for (const auto& each : cases) {
+    CAPTURE(each.first);
+    const Judgement judgement = outside(each.first).series.judgement.value();
+    CHECK(judgement.verdict == Verdict::inconclusive);
+    REQUIRE(judgement.doubts.size() == 1);
+    CHECK(judgement.doubts[0].kind == each.second);
+  }
+}
+
+TEST_CASE("a remedy is worded for whoever measured the rates") {
+  const OutsideRates noisy = outside("", "[2, 0.5]");
+  CHECK_CONTAINS(note_text(noisy.doubts, RateSource::simulator), "More --trials,");
+  CHECK_CONTAINS(outside_report(noisy, "verify", "pytorch").json, "More `trials=`,");
+  const std::string for_file = outside_report(noisy, "judge", "file").json;
+  CHECK_CONTAINS(for_file, "More trials,");
+  CHECK_CONTAINS(for_file, "Give each point its token_similarity.");
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include "deepnorm/error.hpp"
 #include "experiment/ladder.hpp"
 #include "experiment/sweep_grid.hpp"
+#include "experiment/verdict.hpp"
 #include "formats/files.hpp"
 #include "report/simulator/reports.hpp"
 #include "settings/settings.hpp"

@@ -52,8 +52,9 @@ void add_judgement(const std::optional<Judgement>& given, std::optional<double> 
   json["slope_ci"] = interval_json(judgement.slope_interval);
   json["verdict"] = given ? Json(name_of(judgement.verdict)) : Json();
   json["predicted_slope"] = predicted;
-  json["note"] = judgement.note.empty() ? Json() : Json(judgement.note);
 }
+
+Json note_json(const std::string& note) { return note.empty() ? Json() : Json(note); }
 
 Status status_of(const std::optional<Judgement>& judgement) {
   const EnumMap<Verdict, Status, 3> statuses{{Status::done, Status::failed, Status::inconclusive}};
@@ -66,12 +67,15 @@ Json series_json(const ProbeResult& result, const Series& series) {
     if (result.shard || point.complete()) {
       points.push_back(point_json(point, result.shard.has_value()));
       points.back()["starting_lr"] =
-          result.shard ? std::nullopt : starting_learning_rate(result, point);
+          result.shard ? std::nullopt : starting_learning_rate(result, series.recipe, point);
     }
   }
   Json json = {{"scheme", series.recipe.scheme.name}, {"points", points}};
-  if (result.is_verification)
+  if (result.is_verification) {
     add_judgement(series.judgement, predicted_slope(result, series), json);
+    json["note"] =
+        note_json(note_text(series.judgement.value_or(Judgement{}).doubts, RateSource::simulator));
+  }
   return json;
 }
 
@@ -142,11 +146,10 @@ Report outside_report(const OutsideRates& rates, const std::string& command,
     point["starting_lr"] = details.starting_learning_rate;
     result["points"].push_back(point);
   }
-  if (series.judgement) {
-    add_judgement(series.judgement, std::nullopt, result);
-  } else {
-    result["note"] = rates.doubt.empty() ? Json() : Json(rates.doubt);
-  }
+  if (series.judgement) add_judgement(series.judgement, std::nullopt, result);
+  const std::string note =
+      note_text(rates.doubts, source == "pytorch" ? RateSource::pytorch : RateSource::file);
+  result["note"] = note_json(note);
   const Json json{{"schema", json_schema},
                   {"command", command},
                   {"version", version},
@@ -154,7 +157,7 @@ Report outside_report(const OutsideRates& rates, const std::string& command,
                   {"about", rates.about},
                   {"partial", false},
                   {"results", Json::array({result})}};
-  Report made = Draft{outside_text(rates), json, status_of(series.judgement)}.finish();
+  Report made = Draft{outside_text(rates, note), json, status_of(series.judgement)}.finish();
   made.csv = [text = made.json] { return probe_csv(text); };
   return made;
 }

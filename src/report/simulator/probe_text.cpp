@@ -6,6 +6,7 @@
 #include "deepnorm/growth.hpp"
 #include "experiment/ladder.hpp"
 #include "experiment/starting_rate.hpp"
+#include "experiment/verdict.hpp"
 #include "report/simulator/reports.hpp"
 #include "support/numbers.hpp"
 #include "support/table.hpp"
@@ -97,7 +98,9 @@ std::string verdict_table(const ProbeResult& result) {
     rows.push_back({series.recipe.scheme.name, slope_cell(j),
                     predicted ? fmt::format("{:.3g}", *predicted) : "-", ratio_cell(series),
                     similarity_cell(series.points), verdict_cell(j.verdict)});
-    if (!j.note.empty()) notes += wrapped(series.recipe.scheme.name + ": " + j.note, 2);
+    if (!j.doubts.empty())
+      notes +=
+          wrapped(series.recipe.scheme.name + ": " + note_text(j.doubts, RateSource::simulator), 2);
   }
   return fmt::format(
       "\nThe slope of log(rate) against log(depth). Under {} counts as bounded, unless the "
@@ -144,10 +147,13 @@ std::string starting_text(const ProbeResult& result) {
   for (const Series& series : result.series) {
     for (const Point& point : series.points) {
       if (result.is_verification && point.model.depth() != s.model.depth()) continue;
-      const std::optional<double> rate = starting_learning_rate(result, point);
-      rows.push_back({rate                           ? fmt::format("{:g}", *rate)
-                      : collapse_of({point}).empty() ? "none"
-                                                     : "none: collapsed",
+      const std::optional<double> rate = starting_learning_rate(result, series.recipe, point);
+      const bool is_collapsed =
+          has_doubt(doubts_about(simulated_ladder(result, series.recipe, {point})),
+                    LadderDoubt::Kind::collapsed);
+      rows.push_back({rate           ? fmt::format("{:g}", *rate)
+                      : is_collapsed ? "none: collapsed"
+                                     : "none",
                       depth_text(point.model), series.recipe.scheme.name});
     }
   }
@@ -165,18 +171,17 @@ std::string starting_text(const ProbeResult& result) {
 std::string doubts_text(const ProbeResult& result) {
   std::string text;
   for (const Series& series : result.series) {
-    for (const std::string& doubt :
-         {collapse_of(series.points),
-          doubt_about_step(series.points, result.settings.learning_rate, result.precision)}) {
-      if (!doubt.empty()) text += wrapped(series.recipe.scheme.name + ": " + doubt, 2);
-    }
+    for (const LadderDoubt& doubt :
+         doubts_about(simulated_ladder(result, series.recipe, series.points)))
+      text +=
+          wrapped(series.recipe.scheme.name + ": " + doubt_text(doubt, RateSource::simulator), 2);
   }
   return text.empty() ? text : '\n' + text;
 }
 
 }  // namespace
 
-std::string outside_text(const OutsideRates& rates) {
+std::string outside_text(const OutsideRates& rates, const std::string& note) {
   const Series& series = rates.series;
   std::vector<Row> rows{{"layers", "trials", "rate", "token similarity", "starting lr"}};
   auto details = rates.details.begin();
@@ -196,7 +201,6 @@ std::string outside_text(const OutsideRates& rates) {
         "\n{}: the slope of log(rate) against log(depth) is {}. Under {} counts as bounded.\n",
         verdict_cell(j->verdict), slope_cell(*j), slope_threshold);
   }
-  const std::string& note = series.judgement ? series.judgement->note : rates.doubt;
   return text + (note.empty() ? "" : wrapped(note)) +
          (has_start ? wrapped(starting_rate_text(*rates.optimizer)) : "");
 }

@@ -16,10 +16,16 @@ std::string probe_text(const ProbeResult& result);
 /// The slope that theory gives a series, if it covers it.
 std::optional<double> predicted_slope(const ProbeResult& result, const Series& series);
 
+/// Who measured the rates, and so which remedies the reader has.
+enum class RateSource { simulator, file, pytorch };
+std::string doubt_text(const LadderDoubt& doubt, RateSource source);
+/// The gravest doubt, which often causes the lesser ones, and then those that no other explains.
+std::string note_text(const std::vector<LadderDoubt>& doubts, RateSource source);
+
 /// `source` is "file" or "pytorch". That key tells such a result from one of the simulator.
 Report outside_report(const OutsideRates& rates, const std::string& command,
                       const std::string& source);
-std::string outside_text(const OutsideRates& rates);
+std::string outside_text(const OutsideRates& rates, const std::string& note);
 
 std::string training_text(const TrainingResult& result);
 Json sweep_json(const SweepResult& result);

@@ -1,0 +1,57 @@
+#pragma once
+
+// The one path from rates to doubts and a verdict, whoever measured them.
+
+#include <algorithm>
+
+#include "deepnorm/probe.hpp"
+
+namespace deepnorm {
+
+/// Over a shorter span of depths, a slope at the threshold changes the rate by under a quarter.
+inline constexpr std::int64_t least_span = 8;
+
+/// A complete point, and all else that is known of it. What is empty was not measured.
+struct Rung {
+  struct StackSigns {
+    /// Empty for rates from outside, which have one entry for all their stacks.
+    std::optional<Side> side{};
+    std::optional<double> token_similarity{};
+    /// K·b/α: what all the branches together can add to the residual stream.
+    std::optional<double> branch_share{};
+  };
+  Point point;
+  std::vector<StackSigns> stacks{};
+  std::optional<double> moved_share{};
+  bool gradient_is_cut = false;
+  std::optional<double> larger_step_rate{};
+};
+
+struct Ladder {
+  /// From the shallowest.
+  std::vector<Rung> rungs{};
+  /// That of a real step.
+  std::optional<double> learning_rate{};
+  Precision precision = Precision::float64;
+  bool theory_rules_out_collapse = false;
+  /// The depth below which the scheme's branches are larger than Pre-LN's.
+  std::optional<std::int64_t> base_depth{};
+};
+
+/// For complete points that the simulator measured with this recipe.
+Ladder simulated_ladder(const ProbeResult& result, const Recipe& recipe,
+                        const std::vector<Point>& points);
+
+/// Why these rates may say little, with or without a verdict. The gravest comes first.
+std::vector<LadderDoubt> doubts_about(const Ladder& ladder);
+
+inline bool has_doubt(const std::vector<LadderDoubt>& doubts, LadderDoubt::Kind kind) {
+  return std::any_of(doubts.begin(), doubts.end(),
+                     [kind](const LadderDoubt& doubt) { return doubt.kind == kind; });
+}
+
+Judgement judge(const Ladder& ladder);
+/// Gives each series its verdict, if this is a whole verification.
+void judge_all(ProbeResult& result);
+
+}  // namespace deepnorm

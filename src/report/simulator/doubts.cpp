@@ -1,0 +1,110 @@
+#include <fmt/format.h>
+
+#include <stdexcept>
+
+#include "experiment/verdict.hpp"
+#include "report/simulator/reports.hpp"
+
+namespace deepnorm {
+namespace {
+
+/// A setting as the reader would give it. Rates from a file came from no setting of ours.
+std::string setting_text(const std::string& name, RateSource source) {
+  if (source == RateSource::simulator) return "--" + name;
+  return source == RateSource::pytorch ? '`' + name + "=`" : name;
+}
+
+}  // namespace
+
+std::string doubt_text(const LadderDoubt& doubt, RateSource source) {
+  const bool is_simulated = source == RateSource::simulator;
+  const std::string layers = doubt.model ? layers_text(*doubt.model) : "";
+  const std::string stack = doubt.side ? name_of(*doubt.side) : "stack";
+  const std::string depths = setting_text("depths", source);
+  const auto [from, to] = doubt.depths;
+  switch (doubt.kind) {
+    case LadderDoubt::Kind::not_finite:
+      return fmt::format("A rate is not finite at {}.{}", layers,
+                         doubt.value > 0 ? " Lower --lr, or leave it out." : "");
+    case LadderDoubt::Kind::collapsed:
+      return fmt::format(
+          "The {}'s tokens have collapsed at {}: their similarity is {:.3f}. The lower layers' "
+          "gradients vanish in such a stack, so its rate says little.{}",
+          stack, layers, doubt.value, is_simulated ? " Try train." : "");
+    case LadderDoubt::Kind::muted:
+      return fmt::format(
+          "At {}, the {}'s branches together can add only {:.2g} of the residual stream, so it may "
+          "not learn{}",
+          layers, stack, doubt.value,
+          is_simulated ? ". Lower alpha, or raise the branch multiplier."
+                       : ", and the rate is that of the tensors outside it.");
+    case LadderDoubt::Kind::drowned:
+      return fmt::format(
+          "A step moved the output by {:.2g}, which drowns in float32's rounding. Raise --lr, "
+          "leave it out, or use --precision float64.",
+          doubt.value);
+    case LadderDoubt::Kind::unmoved:
+      return fmt::format(
+          "At {}, a step did not move the output, so a rate is 0.{}", layers,
+          is_simulated ? " Use a larger --width, gains above 0, or --precision float64." : "");
+    case LadderDoubt::Kind::partly_moved:
+      return fmt::format(
+          "At {}, the step reached only {:.0f}% of the sublayers. The others are frozen, in no "
+          "group, or cut off from the gradient, so the rate is not that of the whole stack.",
+          layers, 100 * doubt.value);
+    case LadderDoubt::Kind::gradient_cut:
+      return fmt::format(
+          "At {}, the gradient is cut off inside the stack, as by detach or no_grad, so the rate "
+          "is not that of the whole stack.",
+          layers);
+    case LadderDoubt::Kind::larger_step_blew_up:
+      return fmt::format("At {}, a larger step blew up.", layers);
+    case LadderDoubt::Kind::not_smooth:
+      return fmt::format(
+          "At {}, a larger step gave {:.2g} times the rate. The output is not smooth in the "
+          "weights, or it is noisy, so the rate is not reliable.",
+          layers, doubt.value);
+    case LadderDoubt::Kind::short_span:
+      return fmt::format("The ladder spans less than {}x. Add {} up to {} or more.", least_span,
+                         depths, to);
+    case LadderDoubt::Kind::saturated:
+      return fmt::format(
+          "A step moved the normalized output by {:.2g}, so it is saturated and the rate reads too "
+          "low. Lower --lr, or leave it out.",
+          doubt.value);
+    case LadderDoubt::Kind::undecided:
+      return fmt::format(
+          "The slope's interval holds the threshold, {}. More {}, or a wider span of {}, would "
+          "settle it.",
+          slope_threshold, setting_text("trials", source), depths);
+    case LadderDoubt::Kind::late_growth:
+      return fmt::format(
+          "The whole ladder is flat, but from {} to {} layers the slope is {:+.2f}. Add deeper {}.",
+          from, to, doubt.value, depths);
+    case LadderDoubt::Kind::no_similarity:
+      return fmt::format(
+          "Token similarity was not measured, so a collapse, which also flattens the rate, is not "
+          "ruled out. {}",
+          source == RateSource::file ? "Give each point its token_similarity."
+                                     : "Run it again, with two tokens or more in a sequence.");
+    case LadderDoubt::Kind::below_base:
+      return fmt::format(
+          "The fit includes depths below the base, where the branches are larger than Pre-LN's. "
+          "For the growth from the base on, give {} {},{},{},{}.",
+          depths, from, 2 * from, 4 * from, to);
+    case LadderDoubt::Kind::vanishing:
+      return "The update vanishes with depth, so a deep stack may barely train.";
+  }
+  throw std::invalid_argument("not a doubt");
+}
+
+std::string note_text(const std::vector<LadderDoubt>& doubts, RateSource source) {
+  std::vector<std::string> sentences;
+  for (const LadderDoubt& doubt : doubts) {
+    if (sentences.empty() || doubt.kind >= LadderDoubt::Kind::no_similarity)
+      sentences.push_back(doubt_text(doubt, source));
+  }
+  return join(sentences, " ");
+}
+
+}  // namespace deepnorm
