@@ -111,6 +111,11 @@ TEST_CASE("a config reads the same however it was saved") {
   for (const char letter : text) (utf16 += letter) += '\0';
   CHECK(reading(utf16) == "encoder | 12 attn,ffn 64 0 256 post");
   CHECK(reading("\xEF\xBB\xBF" + text) == reading(utf16));
+  CHECK(reading(utf16.substr(2)) == reading(utf16));
+  std::string utf32;
+  for (const char letter : text) utf32.append(3, '\0') += letter;
+  CHECK(reading(utf32) == reading(utf16));
+  CHECK(reading("{\"name\": \"caf\xE9\", " + text.substr(text.find('{') + 1)) == reading(utf16));
 }
 
 TEST_CASE("an ambiguous config names the flag that settles it") {
