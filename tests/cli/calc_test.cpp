@@ -128,5 +128,13 @@ TEST_CASE("a closed pipe is quiet, and a failed write is an error") {
   check_bad_input(calc("--arch encoder -N 6 > /dev/full"), "No space left");
 }
 
+TEST_CASE("the muP form says that LAMB's bias multipliers hold for one step") {
+  const std::string command = "--arch decoder -M 48 --mup --optimizer ";
+  CHECK_CONTAINS(calc(command + "lamb").out, "multipliers for LAMB's first step");
+  CHECK_CONTAINS(calc(command + "lamb --json").json()["warnings"].line(),
+                 "only for the first step");
+  CHECK(calc(command + "adam --json").json()["warnings"].items().empty());
+}
+
 }  // namespace
 }  // namespace deepnorm::test

@@ -39,7 +39,14 @@ struct CalcHandler {
 
   Report run(Arguments& arguments) const {
     Draft draft = answer_report(answer, explains);
-    draft.json["warnings"] = warn_about(arguments, answer.model, answer.recipe);
+    std::vector<std::string> warnings;
+    if (answer.mup && answer.optimizer() == Optimizer::lamb) {
+      warnings.emplace_back(
+          "under LAMB, the muP form's inner_bias and last_bias multipliers hold only for the first "
+          "step, when the biases are 0. To keep taking the same steps, set them to those of "
+          "DeepNorm's form after it.");
+    }
+    draft.json["warnings"] = warn_about(arguments, answer.model, answer.recipe, warnings);
     return finish(arguments, draft);
   }
 };

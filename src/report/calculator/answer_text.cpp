@@ -147,7 +147,8 @@ std::string mup_text(const Answer& answer) {
   return fmt::format(
       "\nThe same in muP form, exactly so with ReLU: every gain 1, x = {}(x + branch * "
       "f(x))\n{}with these learning-rate multipliers for {}:\n{}{}",
-      norm_title(answer), table_text(rows, "lr"), title_of(answer.optimizer()),
+      norm_title(answer), table_text(rows, "lr"),
+      title_of(answer.optimizer()) + (answer.optimizer() == Optimizer::lamb ? "'s first step" : ""),
       multiplier_table(answer, stacks),
       !row_of(answer.optimizer()).has_epsilon
           ? ""
@@ -173,6 +174,8 @@ std::string multipliers_text(const Answer& answer) {
       answer.optimizer() == Optimizer::adam ? "In AdamW, divide" : "Divide");
   if (answer.optimizer() == Optimizer::muon)
     text += "Muon takes the layers' matrices, and Adam every other tensor.\n";
+  if (answer.optimizer() == Optimizer::lamb && holds_reach(answer.recipe))
+    text += "The biases' multipliers are derived for the first step, which starts from 0.\n";
   const bool may_be_adam = !answer.named_optimizer || row_of(answer.optimizer()).has_epsilon;
   if (may_be_adam && answer.recipe.scheme.adam_epsilon != Rule{}) {
     text += "Adam's epsilon of 1e-8 becomes " + join(epsilons, " and ") + ".\n";
