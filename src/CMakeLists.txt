@@ -30,7 +30,8 @@ if(NOT DEEPNORM_SANITIZE)
                               SKIP_UNITY_BUILD_INCLUSION ON)
 endif()
 
-deepnorm_library(audit FOLDERS audit audit/traced PUBLIC deepnorm::formats PRIVATE fmt::fmt)
+deepnorm_library(audit FOLDERS audit audit/file audit/judge audit/planning
+                 PUBLIC deepnorm::formats PRIVATE fmt::fmt)
 
 if(deepnorm_has_cuda)
   deepnorm_library(cuda SOURCES backend/cuda/cuda.cu backend/cuda/cublas.cpp

@@ -45,7 +45,7 @@ struct AuditOptions {
   std::string prefix{};
   /// If it is given, no other base but Xavier is recognized.
   std::optional<BaseInit> base{};
-  /// Fail any base but Xavier, β on an embedding or a head, and a norm that cancels β.
+  /// Fail any base but Xavier.
   bool strict = false;
   /// These come before the built-in names. Of several that match, the longest glob decides.
   std::vector<NameRule> names{};
@@ -88,28 +88,35 @@ struct WeightFinding {
 
 enum class AuditVerdict { pass, fail, inconclusive };
 
-struct WeightAudit {
+/// An audit without its words.
+struct AuditSummary {
   AuditVerdict verdict = AuditVerdict::inconclusive;
   /// Empty if no layer could be placed.
-  std::optional<AuditTarget> target;
+  std::optional<AuditTarget> target{};
   /// The model that names and shapes suggest.
-  Model found;
+  Model found{};
   /// Stored matrices that were compared.
   std::int64_t checked = 0;
-  std::vector<AuditedRole> roles;
+  /// At their effective size, which is the stored one over any multiplier that they have absorbed.
+  std::vector<AuditedRole> roles{};
   /// Matrices and slices that stand out from the rest of their role, and are judged alone.
   std::int64_t strays = 0;
-  std::vector<WeightFinding> findings;
-  /// Why the verdict is inconclusive, or a pass would have been.
-  std::vector<std::string> doubts;
-  std::vector<std::string> notes;
-  std::vector<std::string> unplaced;
+  std::vector<std::string> unplaced{};
   bool looks_trained = false;
   /// Tensors that were searched for NaN and infinity, but could not be judged otherwise. They
   /// include `unplaced`.
   std::vector<std::string> unchecked{};
   /// False if parts of the model are missing or unplaced, so that each `expected_gain` is a guess.
   bool depth_is_sure = true;
+  /// Whether the weights hold α or a branch multiplier, as deepnorm.torch.apply leaves them.
+  bool is_absorbed = false;
+};
+
+struct WeightAudit : AuditSummary {
+  std::vector<WeightFinding> findings{};
+  /// Why the verdict is inconclusive, or a pass would have been.
+  std::vector<std::string> doubts{};
+  std::vector<std::string> notes{};
 };
 
 /// Compares freshly initialized weights with the plan. Each path is a .safetensors file, an index

@@ -21,6 +21,8 @@ struct MatrixSpec {
   std::int64_t head_size = 0;
   /// Of its stack.
   std::int64_t layers = 0;
+  /// For a query whose attention does not scale its logits, as T5's: what makes up for that.
+  double query_factor = 1;
 };
 
 /// How a framework draws a matrix before any gain. docs/plan.md has the formulas.

@@ -36,6 +36,12 @@ std::string BaseInit::name() const {
 }
 
 double BaseInit::deviation(const MatrixSpec& matrix) const {
+  // A base with a deviation of its own is left as the user gave it, and T5's has the factor.
+  if (matrix.query_factor != 1 && !has_scale(kind) && kind != Kind::t5) {
+    MatrixSpec plain = matrix;
+    plain.query_factor = 1;
+    return matrix.query_factor * deviation(plain);
+  }
   const bool is_input = is_attention_input(matrix.role);
   const double xavier = xavier_deviation(matrix.rows, matrix.columns);
   const double fused = xavier_deviation(matrix.fused_rows, matrix.columns);

@@ -1,5 +1,6 @@
 #include "formats/moments.hpp"
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <cstring>
@@ -16,6 +17,7 @@ float from_float16(std::uint32_t bits) {
 
 /// Two doubles: one register on every 64-bit processor.
 using Pair [[gnu::vector_size(16)]] = double;
+using Counts = decltype(Pair{} != Pair{});
 
 /// Each block is decoded, then summed in independent lanes, so that no addition waits for another.
 template <class Stored, class Decode>
@@ -24,6 +26,8 @@ void add_stored(Moments& moments, const char* bytes, std::size_t count, Decode d
   constexpr std::size_t block = 256;
   std::array<Pair, pairs> sums{};
   std::array<Pair, pairs> squares{};
+  std::array<Pair, pairs> largest{};
+  std::array<Counts, pairs> nonzero{};
   std::array<double, block> values;
   for (std::size_t done = 0; done < count; done += block) {
     const std::size_t filled = count - done < block ? count - done : block;
@@ -38,11 +42,18 @@ void add_stored(Moments& moments, const char* bytes, std::size_t count, Decode d
         Pair pair;
         std::memcpy(&pair, &values[i + 2 * lane], sizeof pair);
         sums[lane] += pair;
-        squares[lane] += pair * pair;
+        const Pair square = pair * pair;
+        squares[lane] += square;
+        largest[lane] = square > largest[lane] ? square : largest[lane];
+        nonzero[lane] -= pair != 0;  // True is −1.
       }
     }
   }
+  moments.zeros += static_cast<std::int64_t>(count);
   for (std::size_t lane = 0; lane < pairs; ++lane) {
+    moments.zeros -= nonzero[lane][0] + nonzero[lane][1];
+    moments.largest =
+        std::max(moments.largest, std::sqrt(std::max(largest[lane][0], largest[lane][1])));
     moments.sum += sums[lane][0] + sums[lane][1];
     moments.squares += squares[lane][0] + squares[lane][1];
   }
@@ -62,6 +73,17 @@ void Moments::add(const char* bytes, std::size_t values, Dtype dtype) {
       });
     case Dtype::f16: return add_stored<std::uint16_t>(*this, bytes, values, from_float16);
   }
+}
+
+double Moments::rms() const { return std::sqrt(squares / static_cast<double>(count)); }
+
+Moments& Moments::operator+=(const Moments& other) {
+  return *this = {count + other.count, sum + other.sum, squares + other.squares,
+                  std::max(largest, other.largest), zeros + other.zeros};
+}
+
+Moments Moments::over(double factor) const {
+  return {count, sum / factor, squares / (factor * factor), largest / factor, zeros};
 }
 
 double Moments::deviation() const {

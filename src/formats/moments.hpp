@@ -22,10 +22,18 @@ struct Moments {
   std::int64_t count = 0;
   double sum = 0;
   double squares = 0;
+  /// The largest size of a value.
+  double largest = 0;
+  std::int64_t zeros = 0;
 
   /// Takes in `values` numbers, stored as `dtype` at any alignment.
   void add(const char* bytes, std::size_t values, Dtype dtype);
   [[nodiscard]] double mean() const { return sum / static_cast<double>(count); }
+  [[nodiscard]] double rms() const;
+  /// Of these values and another's together.
+  Moments& operator+=(const Moments& other);
+  /// Of the values divided by `factor`.
+  [[nodiscard]] Moments over(double factor) const;
   /// About the mean. Not finite if a value was not.
   [[nodiscard]] double deviation() const;
 };

@@ -9,10 +9,12 @@
 #include <exception>
 
 #include "commands/calculator/traced.hpp"
+#include "deepnorm/check.hpp"
 #include "deepnorm/error.hpp"
 #include "deepnorm/version.hpp"
 #include "report/simulator/reports.hpp"
 #include "support/progress_meter.hpp"
+#include "theory/optimizers.hpp"
 
 namespace nb = nanobind;
 
@@ -78,6 +80,15 @@ NB_MODULE(_core, module) {
     return run_command(name, {settings, files, document}, on_message, on_progress);
   });
   module.def("probe_report", probe_report);
+  module.attr("check_tolerance") = check_tolerance;
+  module.def("optimizer_kind", [](double gradient_power, double weight_power, double evenness) {
+    const std::optional<Optimizer> kind = optimizer_with(gradient_power, weight_power, evenness);
+    return kind ? name_of(*kind) : "";
+  });
+  module.def("absorbed_multipliers", [](const std::string& kind, double factor, bool has_l2) {
+    const StepMultipliers step = absorbing(parse_name<Optimizer>(kind, "the optimizer"), factor);
+    return std::vector{step.lr, step.epsilon, has_l2 ? step.l2 : step.decay};
+  });
   module.def("html_page", html_page);
   module.def("svg_plot", svg_plot);
 }

@@ -135,7 +135,8 @@ Json fixed_json(const PerSide<std::optional<double>>& values) {
 
 Json base_json(const Recipe& recipe) { return recipe.base ? depths_json(*recipe.base) : Json(); }
 
-/// A scheme from a file is saved whole, so that the result does not depend on that file.
+}  // namespace
+
 Json recipe_json(const Recipe& recipe) {
   return {{"scheme", recipe.scheme.name},
           {"definition", is_built_in(recipe.scheme) ? Json() : scheme_json(recipe.scheme)},
@@ -159,6 +160,8 @@ Recipe read_saved_recipe(const JsonField& field, const Model& model) {
   if (const auto base = field.optional("base_layers")) recipe.base = read_depths(*base, model);
   return recipe;
 }
+
+namespace {
 
 void save_recipes(const std::vector<Recipe>& recipes, Json& json) {
   const Recipe& first = recipes.front();

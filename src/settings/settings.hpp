@@ -22,6 +22,9 @@ Model read_model_over(Arguments& arguments, const Model& found);
 /// rates, so that one set of flags can serve every command.
 enum class Rates { used, ignored };
 Table recipe_settings(Recipe& recipe, const Model& model, Rates rates);
+/// A scheme from a file is saved whole, so that the result does not depend on that file.
+Json recipe_json(const Recipe& recipe);
+Recipe read_saved_recipe(const JsonField& field, const Model& model);
 /// The first recipe, and those of --compare.
 Table recipes_settings(Simulation& simulation, bool is_verification);
 

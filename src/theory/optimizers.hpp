@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cmath>
+
 #include "deepnorm/scheme.hpp"
 #include "support/names.hpp"
 #include "support/text.hpp"
@@ -38,13 +40,39 @@ inline Spellings spellings(Optimizer) {
 }
 inline std::string title_of(Optimizer optimizer) { return row_of(optimizer).title; }
 
-/// By the name of a class, such as FusedAdamW. One that joins Muon to Adam counts as Muon.
-inline std::optional<Optimizer> optimizer_in(std::string_view class_name) {
-  std::optional<Optimizer> found;
+/// By how its step's size follows the gradient's and the weight's, and by the mean of its squared
+/// singular values over the largest, for a gradient in which that is small.
+inline std::optional<Optimizer> optimizer_with(double gradient_power, double weight_power,
+                                               double evenness) {
+  constexpr double within = 0.15;
   for (const Optimizer each : every<Optimizer>()) {
-    if (fold_name(class_name).find(name_of(each)) != std::string::npos) found = each;
+    if (std::abs(row_of(each).gradient_power - gradient_power) < within &&
+        std::abs(row_of(each).weight_power - weight_power) < within &&
+        (each == Optimizer::muon) == (evenness > 0.25))
+      return each;
   }
-  return found;
+  return std::nullopt;
+}
+
+/// What multiplies an optimizer's settings for one tensor.
+struct StepMultipliers {
+  double lr = 1;
+  double epsilon = 1;
+  /// Of a decay that is a step of its own, as in AdamW, and of one that joins the gradient.
+  double decay = 1;
+  double l2 = 1;
+
+  void operator*=(const StepMultipliers& more) {
+    *this = {lr * more.lr, epsilon * more.epsilon, decay * more.decay, l2 * more.l2};
+  }
+};
+
+/// For a tensor whose values are `factor` times larger, in place of a multiplier on its output. Its
+/// gradient is that much smaller, and its step must be that much larger.
+inline StepMultipliers absorbing(Optimizer optimizer, double factor) {
+  const OptimizerRow row = row_of(optimizer);
+  return {std::pow(factor, 1 + row.gradient_power - row.weight_power), 1 / factor,
+          std::pow(factor, -1 - row.gradient_power), 1 / (factor * factor)};
 }
 
 /// How far a step on one group of a post-norm stack moves the output, up to a factor that does not

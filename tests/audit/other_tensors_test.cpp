@@ -63,7 +63,9 @@ TEST_CASE("Gemma stores a gain of 1 as 0") {
   CHECK(with(0, "llama") == "fail norm_gain()");
   CHECK(with(0, "") == "inconclusive");
   CHECK(with(1, "") == "pass");
-  CHECK(with(0, "", "pre_feedforward_layernorm post_feedforward_layernorm") == "pass");
+  CHECK(with(0, "", "pre_feedforward_layernorm") == "pass");
+  CHECK(with(0, "", "pre_feedforward_layernorm post_feedforward_layernorm") ==
+        "fail output_norm()");
 }
 
 TEST_CASE("a large bias fails, and a framework's own does not") {
@@ -96,8 +98,7 @@ TEST_CASE("beta on the embedding or the head is named") {
   const WeightAudit strict = with(single_beta(6), true);
   REQUIRE(summary(strict) == "fail outer_scaled()");
   CHECK(strict.findings[0].tensors == Names{"embed_tokens.weight", "lm_head.weight"});
-  CHECK_CONTAINS(with(single_beta(6), false).notes.at(0),
-                 "'embed_tokens.weight', 'lm_head.weight'");
+  CHECK(summary(with(single_beta(6), false)) == "fail outer_scaled()");
   CHECK(with(7, true).unchecked == Names{"embed_tokens.weight", "lm_head.weight"});
   const WeightAudit zero = with(0, false);
   REQUIRE(summary(zero) == "fail constant()");

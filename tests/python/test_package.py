@@ -104,7 +104,7 @@ VALLEY = [{"layers": 6 << i, "trials": [rate] * 16} for i, rate in enumerate([10
     ("points", "code", "words"),
     [
         (ladder(0, token_similarity=0.1), 0, "bounded"),
-        (ladder(0), 0, "not ruled out"),
+        (ladder(0), 3, "not ruled out"),
         (ladder(0.5), 1, "+0.50"),
         (ladder(0.1), 3, "More trials"),
         (ladder(0)[:2], 3, "spans less"),

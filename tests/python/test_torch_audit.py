@@ -310,7 +310,9 @@ def test_mistakes_in_the_optimizer():
     model[1].f[0].requires_grad_(False)
     assert audit(right)["verdict"] == "inconclusive"
     model.requires_grad_()
-    other = torch.optim.RMSprop(groups_for(model))
+    assert audit(torch.optim.RMSprop(groups_for(model)))["verdict"] == "pass"
+    other = torch.optim.LBFGS(groups_for(model)[:1])
+    other.param_groups = right.param_groups
     assert audit(other)["verdict"] == "inconclusive"
     assert audit(other, steps_like="adam")["verdict"] == "pass"
     groups = groups_for(model, optimizer="muon")

@@ -1,5 +1,6 @@
 """transformers' own classes. What is expected comes from their source and their tensors' names."""
 
+import math
 import re
 
 import deepnorm
@@ -7,7 +8,7 @@ import deepnorm.torch as dn
 import pytest
 import torch
 import transformers
-from families import tiny
+from families import VOCABULARY, tiny
 from stacks import causes
 
 SUM, INPUT, OUTPUT, BOTH = ["sum"], ["input"], ["output"], ["input", "output"]
@@ -147,20 +148,24 @@ def test_what_is_not_known_is_named(family, name):
     with pytest.raises(deepnorm.InputError, match=name):
         dn.apply(model, example, scheme="gpt2")
     # CompleteP treats every tensor of a branch alike.
-    dn.apply(model, example, scheme="completep", base_layers=1)
-    assert dn.inspect(model, example)["stacks"][0]["branch_multiplier"] == 0.5
+    plan = dn.apply(model, example, scheme="completep", base_layers=1)
+    halved = [tensor["name"] for tensor in plan["tensors"] if tensor["lr_multiplier"] == 0.5]
+    last = [n for n, _ in model.named_parameters() if re.search(r"\.(o|out|down)_proj", n)]
+    assert halved == last
+    assert dn.audit(model, example, plan=plan)["verdict"] == "inconclusive"
 
 
-def test_completep_needs_an_input_of_size_one():
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_completep_needs_an_input_of_size_one(is_tied):
     scheme = {"scheme": "completep", "base_layers": 2}
-    for is_tied, verdict in (False, "pass"), (True, "inconclusive"):
-        kind = transformers.AutoModelForCausalLM
-        model, example = tiny("llama", 4, kind, tie_word_embeddings=is_tied)
-        dn.apply(model, example, **scheme)
-        dn.apply(model, example, **scheme)
-        spread = model.get_input_embeddings().weight.std().item()
-        assert spread == pytest.approx(0.02 if is_tied else 1, rel=0.1)
-        assert dn.audit(model, example, **scheme)["verdict"] == verdict
+    model, example = tiny(
+        "llama", 4, transformers.AutoModelForCausalLM, tie_word_embeddings=is_tied
+    )
+    dn.apply(model, example, **scheme)
+    dn.apply(model, example, **scheme)
+    assert model.get_input_embeddings().weight.std().item() == pytest.approx(1, rel=0.1)
+    assert dn.audit(model, example, **scheme)["verdict"] == "pass"
+    assert model(**example, labels=example["input_ids"]).loss < math.log(VOCABULARY) + 0.5
 
 
 def test_shared_layers_and_unseen_towers_are_no_pass():
@@ -174,11 +179,21 @@ def test_shared_layers_and_unseen_towers_are_no_pass():
     assert dn.audit(model.language_model, example, scheme="preln")["verdict"] == "pass"
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma"])
-def test_input_multipliers_fold_into_either_kind_of_gain(family):
+@pytest.mark.parametrize(("family", "offset"), [("llama", 0), ("gemma", 1)])
+def test_input_multipliers_go_into_either_kind_of_gain(family, offset):
     model, example = tiny(family, 4)
     dn.apply(model, example, scheme="lns")
-    found = dn.inspect(model, example)["stacks"][0]["input_multiplier"]
-    assert found == pytest.approx([layer**-0.5 for layer in (1, 1, 2, 2, 3, 3, 4, 4)])
-    before = output_of(model, example)
-    torch.testing.assert_close(output_of(dn.fold(model), example), before, atol=1e-5, rtol=1e-4)
+    for number, layer in enumerate(model.layers, 1):
+        for norm in layer.input_layernorm, layer.post_attention_layernorm:
+            assert (norm.weight + offset).tolist() == pytest.approx([number**-0.5] * 64)
+    assert dn.audit(model, example, scheme="lns")["form"] == "absorbed"
+
+
+@pytest.mark.parametrize("family", ["t5", "gpt_neo"])
+def test_attention_without_a_scale_does_not_saturate(family):
+    model, example = tiny(family, attn_implementation="eager")
+    dn.apply(model, example, scheme="completep", base_layers=1)
+    output = model.eval()(**example, output_attentions=True)
+    weights = output.get("attentions") or output.encoder_attentions
+    # Among 8 logits of deviation 1, the largest has about a third of the weight.
+    assert weights[0][:, :, -1].amax(-1).mean() < 0.5

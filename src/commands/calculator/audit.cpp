@@ -1,8 +1,10 @@
 #include <algorithm>
 
-#include "audit/name_rules.hpp"
-#include "audit/other_tensors.hpp"
+#include "audit/file/name_rules.hpp"
+#include "audit/file/other_tensors.hpp"
+#include "audit/file/weights.hpp"
 #include "commands/calculator/handlers.hpp"
+#include "formats/files.hpp"
 
 namespace deepnorm {
 namespace {
@@ -34,6 +36,7 @@ AuditTarget read_target(Arguments& arguments, const Model& found) {
 struct AuditHandler {
   AuditOptions options{};
   std::string names_file{};
+  std::string plan_file{};
 
   Table table() {
     // The model and the scheme are read later, over what the weights show.
@@ -43,8 +46,9 @@ struct AuditHandler {
     return section(
                "Audit",
                {option("--strict", options.strict, on_or_off(),
-                       "Fail any base initialization but Xavier, beta on an embedding or a head, "
-                       "and a norm that cancels beta."),
+                       "Fail any base initialization but Xavier."),
+                option("--plan", plan_file, any_text("FILE"),
+                       "Judge each tensor by its name in this saved plan from deepnorm.torch."),
                 base_init_option(options.base,
                                  "The base that your code draws from, if it is not recognized"),
                 {{{"--heads", "H", "Attention heads, for a matrix that is fused head by head."}}},
@@ -57,6 +61,17 @@ struct AuditHandler {
            Table{{{target.flags()}}}.without({"--alpha", "--encoder-alpha", "--decoder-alpha"});
   }
 
+  [[nodiscard]] Assessment assess_by_plan(const Arguments& arguments) const {
+    if (const std::string more =
+            arguments.words_without({"--plan", "--strict", "--prefix", "--json"});
+        !more.empty())
+      throw InputError("--plan settles the model and the scheme. Leave out" + printable(more) +
+                       '.');
+    const SavedPlan saved(read_json_file(plan_file, max_plan_bytes));
+    return assess_files(arguments.files(), options, saved.seen,
+                        {.target = saved.target, .strict = options.strict, .plan = &saved.plan});
+  }
+
   Report run(Arguments& arguments) {
     if (arguments.has("--names")) options.names = read_name_rules(names_file);
     options.target = [&](const Model& found) { return read_target(arguments, found); };
@@ -64,17 +79,14 @@ struct AuditHandler {
     options.on_progress = [&](double share) {
       if (arguments.progress() && !arguments.progress()(share)) throw Stopped{};
     };
-    WeightAudit audit;
+    Assessment audit;
     try {
-      audit = audit_weights(arguments.files(), options);
+      audit = arguments.has("--plan") ? assess_by_plan(arguments)
+                                      : assess_files(arguments.files(), options);
     } catch (const Stopped&) {
       return {.status = Status::interrupted};
     }
-    audit.notes.emplace_back(
-        "Alpha is not in the weights. Test your forward pass with deepnorm-sim vector, or in "
-        "Python "
-        "with deepnorm.torch.audit.");
-    Draft draft = audit_report(audit, options.strict);
+    Draft draft = audit_report(audit, options.strict, Dialect::flags);
     draft.json["warnings"] = audit.target
                                  ? warn_about(arguments, audit.target->model, audit.target->recipe)
                                  : std::vector<std::string>{};
@@ -83,6 +95,19 @@ struct AuditHandler {
 };
 
 }  // namespace
+
+SavedPlan::SavedPlan(const JsonField& document) : plan(read_model_plan(document)) {
+  for (const Side side : both_sides) {
+    if (const auto stack = document.optional(name_of(side))) {
+      target.model.stacks[side] = {
+          parse_pattern((*stack)["pattern"].text()),
+          document[side == Side::encoder ? "N" : "M"].whole(1, max_layers)};
+    }
+  }
+  target.model.validate();
+  target.recipe = read_saved_recipe(document["recipe"], target.model);
+  seen = observation_of(plan, document, target.model);
+}
 
 Command audit_command() {
   return with_handler(AuditHandler{},

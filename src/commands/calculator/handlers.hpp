@@ -8,6 +8,16 @@ namespace deepnorm {
 Command check_command();
 Command audit_command();
 
+/// A plan from deepnorm.torch, and the model and the recipe that it was made for.
+struct SavedPlan {
+  explicit SavedPlan(const JsonField& document);
+
+  ModelPlan plan;
+  AuditTarget target{};
+  /// Its tensors, of which nothing is seen yet.
+  Observation seen{};
+};
+
 /// --base-init, whose help begins with `purpose`.
 Setting base_init_option(std::optional<BaseInit>& base, const std::string& purpose);
 

@@ -91,8 +91,13 @@ def _as_typed(name: str, value: Any, files: ExitStack) -> str:
 
 
 def call(
-    command: str, settings: Mapping[str, Any], files: Iterable[Any] = (), document: object = None
+    command: str,
+    settings: Mapping[str, Any],
+    files: Iterable[Any] = (),
+    document: object = None,
+    text: str = "",
 ) -> Result:
+    """The command's input is in `files`, or else it is `document`, or that as JSON `text`."""
     messages: list[tuple[str, str]] = []
 
     def on_message(kind: str, text: str) -> None:
@@ -104,5 +109,5 @@ def call(
             k: _as_typed(k, value, stack) for k, value in settings.items() if value is not None
         }
         paths = [_as_typed("result", file, stack) for file in files]
-        text = "" if document is None else as_json(document)
+        text = text if document is None else as_json(document)
         return Result(_core.run(command, flags, paths, text, on_message, on_progress), messages)

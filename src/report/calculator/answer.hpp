@@ -3,10 +3,10 @@
 #include <string>
 #include <vector>
 
-#include "audit/traced/observation.hpp"
 #include "deepnorm/audit.hpp"
 #include "deepnorm/check.hpp"
 #include "formats/depths.hpp"
+#include "report/calculator/wording.hpp"
 #include "report/draft.hpp"
 #include "theory/optimizers.hpp"
 
@@ -63,7 +63,9 @@ struct Check {
 Draft answer_report(const Answer& answer, bool explains);
 Draft check_report(const Check& check);
 Draft plan_report(const Plan& plan);
-Draft audit_report(const WeightAudit& audit, bool strict);
+Draft audit_report(const Assessment& assessment, bool strict, Dialect dialect);
+/// Each role's initial values and learning-rate multiplier.
+std::string model_plan_table(const ModelPlan& plan);
 /// `document` is the one that was read as `seen`.
 Draft inspection_report(const Observation& seen, const JsonField& document);
 

@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "audit/file/weights.hpp"
 #include "report/calculator/answer.hpp"
 #include "support/numbers.hpp"
 #include "support/table.hpp"
@@ -40,11 +41,35 @@ std::string roles_text(const WeightAudit& audit) {
                             audit.strays));
 }
 
+WeightAudit worded_audit(const Assessment& assessment, Dialect dialect) {
+  WeightAudit audit{
+      assessment, {}, worded(assessment.doubts, dialect), worded(assessment.notes, dialect)};
+  for (const Finding& finding : assessment.findings)
+    audit.findings.push_back(worded(finding, dialect));
+  return audit;
+}
+
+std::string unseen_text(const std::set<Aspect>& unseen, Dialect dialect) {
+  if (unseen.empty()) return {};
+  if (dialect == Dialect::flags) {
+    return wrapped(
+        "Not checked: the forward pass and the optimizer, which are not in a file. Use "
+        "deepnorm.torch.audit for both, or deepnorm-sim vector for the forward pass.",
+        2);
+  }
+  const EnumMap<Aspect, const char*, 4> names{
+      {"the forward pass", "the gradients", "the weights", "the optimizer, since none was given"}};
+  return wrapped("Not checked: " + join(unseen, "; ", [&](Aspect one) { return names[one]; }) + '.',
+                 2);
+}
+
 std::string audit_text(const WeightAudit& audit) {
   std::string text = name_of(audit.verdict);
   if (audit.target) {
-    text += fmt::format(": {} matrices against {} ({})", audit.checked,
-                        audit.target->recipe.scheme.name, title_of(audit.target->model));
+    text += fmt::format(": {} against {}{} ({})",
+                        audit.checked > 0 ? fmt::format("{} matrices", audit.checked) : "the model",
+                        audit.target->recipe.scheme.name, audit.is_absorbed ? ", absorbed" : "",
+                        title_of(audit.target->model));
   }
   text += '\n';
   for (const std::string& doubt : audit.doubts) text += wrapped("  " + doubt, 2);
@@ -71,7 +96,12 @@ std::string audit_text(const WeightAudit& audit) {
 
 }  // namespace
 
-Draft audit_report(const WeightAudit& audit, bool strict) {
+WeightAudit audit_weights(const std::vector<std::string>& paths, const AuditOptions& options) {
+  return worded_audit(assess_files(paths, options), Dialect::flags);
+}
+
+Draft audit_report(const Assessment& assessment, bool strict, Dialect dialect) {
+  const WeightAudit audit = worded_audit(assessment, dialect);
   Json json{{"schema", json_schema}, {"arch", {}}, {"scheme", {}}, {"N", {}}, {"M", {}}};
   if (audit.target) json = calculator_json(audit.target->model, audit.target->recipe);
   const Json findings = json_list(audit.findings, [&](const WeightFinding& finding) {
@@ -95,6 +125,8 @@ Draft audit_report(const WeightAudit& audit, bool strict) {
   json.update({{"command", "audit"},
                {"verdict", name_of(audit.verdict)},
                {"strict", strict},
+               {"form", audit.is_absorbed ? "absorbed" : "written"},
+               {"not_checked", json_list(assessment.unseen, name_of<Aspect>)},
                {"checked", audit.checked},
                {"findings", findings},
                {"roles", roles},
@@ -106,7 +138,8 @@ Draft audit_report(const WeightAudit& audit, bool strict) {
                {"notes", audit.notes}});
   const EnumMap<AuditVerdict, Status, 3> statuses{
       {Status::done, Status::failed, Status::inconclusive}};
-  return {audit_text(audit), json, statuses[audit.verdict]};
+  return {audit_text(audit) + unseen_text(assessment.unseen, dialect), json,
+          statuses[audit.verdict]};
 }
 
 }  // namespace deepnorm

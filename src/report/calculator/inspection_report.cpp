@@ -4,7 +4,6 @@
 #include <cmath>
 #include <map>
 
-#include "audit/traced/rules.hpp"
 #include "formats/scheme_json.hpp"
 #include "report/calculator/answer.hpp"
 #include "support/table.hpp"
@@ -70,14 +69,14 @@ std::string seen_stack_text(const Observation& seen, std::size_t index) {
   }
   std::vector<Row> rows{{"role", "out x in", "count", "the first"}};
   for (const SeenTensor& tensor : seen.tensors) {
-    if (tensor.job != Job::matrix || tensor.places.front().stack != index) continue;
+    if (tensor.purpose != Purpose::matrix || tensor.places.front().stack != index) continue;
     const std::string shape = fmt::format("{} x {}", tensor.matrix.rows, tensor.matrix.columns);
     const auto row = std::find_if(rows.begin(), rows.end(), [&](const Row& known) {
       return known[0] == tensor.role && known[1] == shape;
     });
     if (row == rows.end()) {
-      rows.push_back({tensor.role, shape, "1",
-                      printable(tensor.name) + (tensor.is_slice ? ", some rows" : "")});
+      rows.push_back(
+          {tensor.role, shape, "1", printable(tensor.name) + (tensor.axis ? ", some rows" : "")});
     } else {
       (*row)[2] = std::to_string(std::stoll((*row)[2]) + 1);
     }
@@ -88,11 +87,12 @@ std::string seen_stack_text(const Observation& seen, std::size_t index) {
 }  // namespace
 
 Draft inspection_report(const Observation& seen, const JsonField& document) {
-  std::vector<std::string> unknown = seen.puzzles;
-  for (const std::string& more :
-       {unknown_roles(seen), seen.inner_factors, unreached_matrices(seen)}) {
-    if (!more.empty() && !seen.stacks.empty()) unknown.push_back(more);
-  }
+  std::vector<Remark> doubts = seen.doubts;
+  for (const Finding& finding : seen.findings) doubts.push_back(finding.remark);
+  for (const Remark& remark : seen.stacks.empty() ? std::vector<Remark>{} : unaccounted(seen))
+    doubts.push_back(remark);
+  remark_on(doubts, Topic::inner_factor, seen.inner_factors);
+  const std::vector<std::string> unknown = worded(doubts, Dialect::keywords);
   std::string text;
   for (std::size_t i = 0; i < seen.stacks.size(); ++i) text += seen_stack_text(seen, i);
   for (const std::string& sentence : unknown) text += wrapped("Not known: " + sentence, 2);

@@ -1,16 +1,18 @@
-"""Checks and converts a PyTorch model by running it, with no tensor names and no list of families.
+"""Plans, converts and checks a PyTorch model by running it, with no list of families.
 
     import deepnorm.torch as dn
 
-    dn.apply(model, example)
-    optimizer = torch.optim.AdamW(dn.param_groups(model, example, lr=1e-3, base_layers=6))
-    assert dn.audit(model, example, optimizer=optimizer, base_layers=6)["verdict"] == "pass"
+    plan = dn.plan(model, example, base_layers=6)
+    dn.apply(model, plan)
+    optimizer = dn.optimizer(torch.optim.AdamW, model, plan, lr=1e-3)
+    assert dn.audit(model, example, plan=plan, optimizer=optimizer)["verdict"] == "pass"
 
 `example` is what the model is called with: a tensor, a tuple of arguments, or a dict of keywords.
-Only `apply` and `fold` change the model.
+Only `apply`, and `fold` with a checkpoint, change the model.
 """
 
 from collections.abc import Callable, Sequence
+from numbers import Real
 from typing import Any, TypeVar
 
 import torch
@@ -18,142 +20,205 @@ from torch import nn
 
 from .._call import Result, call
 from .._core import InputError
-from . import _multipliers
+from . import _audit, _groups, _guard, _migration, _plan
 from ._ladder import ladder
-from ._observation import inspection, observation, views_of
-from ._probe import Loss, Optimizers, learning_rates, listed
+from ._observation import inspection
+from ._plan import Plan
+from ._probe import Loss, Optimizers, listed
 from ._reading import read
-from ._running import Example, unwrapped
-from ._trace import bypassed_parameters, trace
+from ._running import Example, is_sharded, named_parameters, plain_name, runnable, unwrapped
+from ._trace import trace
 
-__all__ = ["apply", "audit", "fold", "inspect", "measure", "param_groups", "verify"]
+__all__ = [
+    "apply",
+    "audit",
+    "fold",
+    "inspect",
+    "measure",
+    "optimizer",
+    "param_groups",
+    "plan",
+    "verify",
+]
 
-Depth = int | tuple[int, int] | None
 Model = TypeVar("Model", bound=nn.Module)
+
+
+def _require_numbers(**settings: Any) -> None:
+    for name, value in settings.items():
+        number = float(value) if isinstance(value, torch.Tensor) and not value.dim() else value
+        is_good = isinstance(number, Real) and 0 <= float(number) < float("inf")
+        if (value is not None or name == "lr") and not (is_good and (number or name != "lr")):
+            raise InputError(f"{name} is {value!r}. Give a positive number.")
+
+
+def _plan_from(
+    model: nn.Module, given: Any, settings: dict[str, Any], measured: bool = True
+) -> Result:
+    """`given` is a plan, or else an example to make one with."""
+    if not _plan.is_plan(given):
+        return _plan.made(model, given, settings, measured)
+    _refuse_beside_plan(settings)
+    return _plan.loaded(given)
+
+
+def _refuse_beside_plan(settings: dict[str, Any]) -> None:
+    for name in (name for name, value in settings.items() if value is not None):
+        raise InputError(f"{name} is given beside a plan, which settles it. Give it to plan().")
 
 
 def inspect(model: nn.Module, example: Example) -> Result:
     """Finds the stacks, each sublayer's norm sites and multipliers, and each matrix's role."""
-    model = unwrapped(model)
+    model = runnable(model)
     return inspection(model, read(trace(model, example)))
 
 
-def apply(
-    model: nn.Module,
-    example: Example,
-    *,
-    scheme: Any = "deepnorm",
-    base_layers: Depth = None,
-    **settings: Any,
-) -> Result:
-    """Draws the layers' weights, resets their norms and biases, and sets the multipliers.
+def plan(model: nn.Module, example: Example, **settings: Any) -> Result:
+    """Gives each parameter its initial values and its optimizer's multipliers. Changes nothing.
 
-    Raises InputError, with the line of `forward` to write, if the model's norms are not where the
-    scheme has them. Nothing is then changed. `base_init` names a base other than Xavier.
+    `scheme` is "deepnorm" unless it is given. `base_layers` is a depth at which your learning rate
+    works. `optimizer` is adam, sgd, lamb or muon. `base_init` names a base other than Xavier.
+    Raises InputError, with the line of `forward` to write, if the scheme does not fit the model.
     """
-    model = unwrapped(model)
-    reading = read(trace(model, example))
-    seen = observation(model, reading, measured=True)
-    sites = _multipliers.sites_of(reading)
-    sublayers = [sublayer for stack in seen["stacks"] for sublayer in stack["sublayers"]]
-    for sublayer, own in zip(sublayers, sites, strict=True):
-        sublayer |= {f"can_scale_{part}": bool(found) for part, found in own.items()}
-    result = call(
-        "torch.apply", settings | {"scheme": scheme, "base_layers": base_layers}, (), seen
-    )
-    factors = _multipliers.factors(sites, result.pop("corrections"))
-    owners, reused = _multipliers.owners_of(model), _multipliers.other_matrices(reading)
-    with torch.inference_mode(False), torch.no_grad():
-        for site, factor in factors.items():
-            _multipliers.multiply(model, site, factor, owners, reused)
-        for name, factor in result["embedding_factors"].items():
-            model.get_parameter(name).mul_(factor)
-        for tensor, draw in zip(seen["tensors"], result.pop("draws"), strict=True):
-            parameter = model.get_parameter(tensor["name"])
-            for view in views_of(parameter, tensor["axis"], tensor["rows"]) if draw else ():
-                view.normal_(draw["mean"], draw["std"])
-    torch.clear_autocast_cache()  # It holds copies of the old weights.
+    return _plan.made(model, example, settings)
+
+
+def apply(
+    model: nn.Module, example: Example | Plan, *, redraw: bool = False, **settings: Any
+) -> Result:
+    """Gives the model a plan's initial values, and says what it changed.
+
+    It takes a plan, or else an example and `plan`'s keywords. Weights that may be trained are
+    refused, unless `redraw` is true. On a sharded model, every rank must call it.
+    """
+    own, model = _plan_from(model, example, settings), unwrapped(model)
+    result = _plan.initialize(model, own, redraw, _guard.has_stepped(model))
+    _guard.watch(model, own, is_fresh=True)
+    _migration.refuse_old_checkpoints(model)
     return result
 
 
-def fold(model: Model) -> Model:
-    """Moves `apply`'s multipliers into the weights, so that the stock class loads them.
+def optimizer(
+    cls: Callable[..., torch.optim.Optimizer],
+    model: nn.Module,
+    plan: Plan,
+    *,
+    lr: float,
+    steps_like: str | None = None,
+    **options: Any,
+) -> Any:
+    """An instance of `cls` whose groups all show `lr`, and whose `step` applies the multipliers.
 
-    The output stays the same, but steps do not: fold after training.
+    So any scheduler or loop keeps them. For a Muon that takes only matrices, it returns a list of
+    that and an AdamW.
     """
-    _multipliers.fold(unwrapped(model))
-    torch.clear_autocast_cache()
-    return model
+    if not callable(cls):
+        raise InputError("give the optimizer's class, such as torch.optim.AdamW, as the first.")
+    _require_numbers(lr=lr)
+    own, model = _plan.loaded(plan), unwrapped(model)
+    groups = _groups.groups_of(_plan.parameters_of(model, own), own)
+    options["lr"] = lr
+    built = _groups.multiplying_optimizer(cls, groups, own["optimizer"], steps_like, options)
+    _guard.watch(model, own)
+    return built
 
 
 def param_groups(
     model: nn.Module,
-    example: Example,
+    example: Example | Plan,
     *,
     lr: float,
     weight_decay: float | None = None,
-    scheme: Any = "deepnorm",
-    base_layers: Depth = None,
-    optimizer: str = "adam",
+    eps: float | None = None,
     **settings: Any,
 ) -> list[dict[str, Any]]:
-    """Groups for a torch optimizer. `lr` is a rate that works with this scheme at `base_layers`.
+    """Groups for any optimizer, each with its own rate. A step that would lose those raises.
 
-    `weight_decay` goes to matrices and embeddings only. `optimizer` is adam, sgd, lamb or muon.
+    It takes a plan, or else an example and `plan`'s keywords. Only matrices and embeddings decay.
     """
-    model = unwrapped(model)
-    settings |= {"lr": lr, "weight_decay": weight_decay, "optimizer": optimizer}
-    settings |= {"scheme": scheme, "base_layers": base_layers}
-    seen = observation(model, read(trace(model, example)))
-    parameters = list(model.named_parameters())
-    return [
-        group | {"params": [p for name, p in parameters if name in names]}
-        for group in call("torch.param_groups", settings, (), seen)["groups"]
-        if (names := set(group["params"]))
+    _require_numbers(lr=lr, weight_decay=weight_decay, eps=eps)
+    own, model = _plan_from(model, example, settings, measured=False), unwrapped(model)
+    groups = _groups.groups_of(_plan.parameters_of(model, own), own)
+    _guard.watch(model, own)
+    given = {"lr": lr, "weight_decay": weight_decay, "eps": eps}
+    return _groups.scaled_groups(groups, own["optimizer"], given)
+
+
+def fold(
+    model: Model,
+    example: Example | None = None,
+    *,
+    checkpoint: Any = None,
+    optimizer: Optimizers | None = None,
+    optimizer_state: Any = None,
+) -> Model:
+    """Ends the guard on the model's optimizer, and returns the model.
+
+    With a `checkpoint` that release 0.2.0 saved, it loads that instead, with its multipliers moved
+    into the weights, and loads `optimizer_state` into `optimizer`. Each may be a path.
+    """
+    inner = unwrapped(model)
+    if checkpoint is None and optimizer is None and optimizer_state is None:
+        _guard.end(inner)
+        _migration.allow_old_checkpoints(inner)
+        return model
+    if checkpoint is None or example is None or (optimizer is None) != (optimizer_state is None):
+        raise InputError(
+            "to load a checkpoint, give fold an example and the checkpoint, and for an optimizer "
+            "both it and its optimizer_state."
+        )
+    weights, taken = _migration.migrated_weights(
+        runnable(model), example, _migration.opened(checkpoint), _guard.planned(inner)
+    )
+    optimizers = [] if optimizer is None else listed(optimizer)
+    saved = _migration.opened(optimizer_state or [])
+    saved = saved if isinstance(saved, list | tuple) else [saved]
+    if len(saved) != len(optimizers):
+        raise InputError("give one optimizer_state for each optimizer.")
+    states = [
+        _migration.migrated_optimizer(inner, each, state, taken)
+        for each, state in zip(optimizers, saved, strict=True)
     ]
+    inner.load_state_dict({key: weights[plain_name(key)] for key in inner.state_dict()})
+    for each, state in zip(optimizers, states, strict=True):
+        each.load_state_dict(state)
+    torch.clear_autocast_cache()
+    return model
 
 
 def audit(
     model: nn.Module,
     example: Example,
     *,
+    plan: Plan | None = None,
     optimizer: Optimizers | None = None,
-    scheme: Any = "deepnorm",
-    base_layers: Depth = None,
     weights: bool = True,
+    strict: bool = False,
+    lr: float | None = None,
+    steps_like: str | None = None,
     **settings: Any,
 ) -> Result:
     """Checks the forward pass in both modes, the fresh weights, and the optimizer's groups.
 
-    `weights=False` leaves the weights out, as for a resumed run. The other settings are `strict`,
-    `base_init`, `lr` and `steps_like`.
+    It judges by a plan, or else by `plan`'s keywords. `weights=False` leaves the weights out, as
+    for a resumed run. It never waits for another rank, so of a sharded model it sees the optimizer.
     """
-    model = unwrapped(model)
-    seen = observation(model, read(trace(model, example)), measured=weights)
-    seen["training"] = observation(
-        model, read(trace(model, example, training=True, gradients=True))
-    )
-    bypassed = bypassed_parameters(model, example)
-    for tensor in seen["tensors"]:
-        for stack, index in tensor["places"] if tensor["name"] in bypassed else ():
-            seen["stacks"][stack]["sublayers"][index]["bypassed"] = True
-    names = {parameter: name for name, parameter in model.named_parameters()}
-    seen["optimizers"] = [
-        {
-            "class": type(each).__name__,
-            "groups": [
-                {
-                    "lr": rate,
-                    "eps": group["eps"] if isinstance(group.get("eps"), float) else None,
-                    "params": [names[p] for p in group["params"] if p in names],
-                }
-                for group, rate in zip(each.param_groups, learning_rates(each), strict=True)
-            ],
-        }
-        for each in ([] if optimizer is None else listed(optimizer))
-    ]
-    settings |= {"scheme": scheme, "base_layers": base_layers, "weights": weights}
-    return call("torch.audit", settings, (), seen)
+    model, own = unwrapped(model), None if plan is None else _plan.loaded(plan)
+    if own is not None:
+        _refuse_beside_plan(settings)
+        _plan.parameters_of(model, own)
+    parameters = named_parameters(model)
+    if own is not None and any(map(is_sharded, parameters.values())):
+        frozen = [name for name, parameter in parameters.items() if not parameter.requires_grad]
+        seen: dict[str, Any] = {"frozen": frozen}
+    else:
+        seen = _audit.model_document(runnable(model), example, weights)
+    names: dict[torch.Tensor, str] = {parameter: name for name, parameter in parameters.items()}
+    optimizers = [] if optimizer is None else listed(optimizer)
+    seen["optimizers"] = [_audit.optimizer_document(each, names) for each in optimizers]
+    is_applied = any(tensor["absorbed"] != 1 for tensor in _guard.planned(model).values())
+    settings |= {"strict": strict, "lr": lr, "steps_like": steps_like, "applied": is_applied}
+    return call("torch.audit", settings, (), seen | {"plan": own})
 
 
 def measure(

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-CASTS = {"_to_copy", "view", "_unsafe_view", "expand", "unsqueeze", "clone", "detach", "alias"}
+from ._operations import traits_of
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ def drawn(name: str, given: dict[str, Any], in_place: bool) -> Chance | None:
 
 def derived(name: str, source: Chance, other: object) -> Chance:
     """After an operation on a random tensor, with `other` as its second operand."""
-    if name in CASTS:
+    if traits_of(name).moves and name not in ("cat", "stack", "constant_pad_nd"):
         return source
     if name in ("logical_not", "bitwise_not"):
         return Chance(1 - source.mean)

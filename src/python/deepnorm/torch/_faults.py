@@ -4,12 +4,10 @@ import itertools
 
 import torch
 
-from ._branch import Reader
+from ._branch import Reader, State
+from ._graph import Node
 from ._rows import mask_before
-from ._trace import Node
 
-REORDERS = {"roll", "flip", "index", "index_select", "gather"}
-TRANSPOSES = {"t", "transpose", "permute"}
 #: A prime, below which float32 holds every whole number.
 LABELS = 16_777_213
 
@@ -21,7 +19,7 @@ def _is_scrambled(reader: Reader, link: list[Node]) -> bool:
     while path[-1] is not addition.fork:
         path.append(next(node for node in path[-1].inputs if node in addition.skip))
     shape = path[0].shape
-    if shape != addition.fork.shape or TRANSPOSES.isdisjoint(node.name for node in path[:-1]):
+    if shape != addition.fork.shape or not any(node.traits.transposes for node in path[:-1]):
         return False
     moved = labels = (torch.arange(path[0].size) % LABELS).float().view(shape)
     for node, source in itertools.pairwise(path):
@@ -39,7 +37,7 @@ def _cuts_gradient(reader: Reader, lines: list[Node]) -> bool:
         node
         for branch in reader.branches
         for state, node in branch.passed
-        if state != "router" and node.shape[-1:] not in ((), (1,))
+        if state is not State.ROUTER and node.shape[-1:] not in ((), (1,))
     )
     is_detached = any(node.name == "detach" for node in lines)
     return is_detached or any(node.loses_gradient for node in (*lines, *inner))
@@ -51,7 +49,7 @@ def faults_of(reader: Reader, entries: list[Node], link: list[Node]) -> list[str
     stream = [*link, *addition.skip - {addition.fork}]
     heads = [node for entry in entries for node, _ in steps.line(entry, addition.fork)]
     faults = []
-    if any(node.name in REORDERS for node in stream) or _is_scrambled(reader, link):
+    if any(node.traits.reorders for node in stream) or _is_scrambled(reader, link):
         faults.append("reordered_stream")
     if _cuts_gradient(reader, [*stream, *heads, *reader.tail_nodes]):
         faults.append("no_gradient")

@@ -12,7 +12,7 @@ from .._core import InputError, probe_report
 from ._observation import inspection
 from ._probe import Loss, Optimizers, Trial, learning_rates, listed, stack_ends, trial
 from ._reading import read
-from ._running import Example, random_state_kept, unwrapped
+from ._running import Example, random_state_kept, runnable
 from ._trace import trace
 
 
@@ -63,7 +63,7 @@ def ladder(
                     made = make(layers)
                 if not isinstance(made, tuple | list) or len(made) != 2:
                     raise InputError("make must return a model and its optimizer.")
-                model, optimizers = unwrapped(made[0]), listed(made[1])
+                model, optimizers = runnable(made[0]), listed(made[1])
                 if index == 0:
                     reading = read(trace(model, example))
                     found = inspection(model, reading)

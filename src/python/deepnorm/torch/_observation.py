@@ -1,72 +1,49 @@
-"""Writes what was read of a model as the document that the C++ library judges."""
+"""Writes what was read of a model as data/schemas/observation.schema.json has it."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from .._call import Result, call
-from ._branch import Use
-from ._reading import Reading, Stack, Sublayer
-from ._rows import product_at
-from ._stream import terms_of
-from ._trace import Node
+from ._branch import State, Use, reaches
+from ._carriers import branch_carriers, linear_in
+from ._ends import input_rms, tables_under
+from ._reading import Reading, Stack, Sublayer, inner_factor
+from ._roles import is_homogeneous, logit_scale
+from ._running import named_parameters, plain_name
+from ._trace import storage_of
+from ._values import alignment, known, moments, views_of
 
 Document = dict[str, Any]
 SITES = ("input", "inner", "output", "sum")
-#: Values in one piece of a matrix, so that no float32 copy of a whole one is made.
-PIECE = 1 << 22
 
 
-def _known(value: float) -> float | None:
-    return value if math.isfinite(value) else None
-
-
-def views_of(tensor: Tensor, axis: int | None, rows: Any) -> list[Tensor]:
-    """The rows that have one role. They share the parameter's memory."""
-    if axis is None:
-        return [tensor.detach()]
-    ordered = tensor.detach().movedim(axis, 0)
-    starts = [start for start, _ in rows]
-    step = starts[1] - starts[0] if len(rows) > 1 else 0
-    if step and rows == [(n, n + 1) for n in range(starts[0], starts[-1] + 1, step)]:
-        return [ordered[starts[0] : starts[-1] + 1 : step]]
-    return [ordered[start:stop] for start, stop in rows]
-
-
-def _moments(views: list[Tensor]) -> list[float | None]:
-    """The count, the sum and the sum of squares."""
-    count, total, squares = 0, 0.0, 0.0
-    for view in filter(Tensor.numel, map(torch.atleast_1d, views)):
-        for piece in view.split(max(1, PIECE * len(view) // view.numel())):
-            values = piece.float()
-            first = values[(0,) * values.dim()]
-            # About one of the values, so that a constant has no spread at all.
-            centred, origin, n = values - first, float(first), piece.numel()
-            shift, spread = float(centred.sum()), float(centred.square_().sum())
-            count, total = count + n, total + shift + n * origin
-            squares += spread + 2 * origin * shift + n * origin**2
-    return [count, _known(total), _known(squares)]
-
-
-def _sublayer(sublayer: Sublayer) -> Document:
-    branches = sublayer.reader.branches
-    softmax, values = next(((b.attention, b.values) for b in branches if b.values), (None, None))
+def _sublayer(sublayer: Sublayer, reading: Reading) -> Document:
+    reader, steps = sublayer.reader, reading.steps
+    branches = reader.branches
+    attention = next((branch for branch in branches if branch.values), None)
+    learned = (step for node in reader.tail_nodes if (step := steps[node]) and step.multiplier)
+    inner = [factor for branch in branches if (factor := inner_factor(branch)) != 1]
     return {
         "module": sublayer.module,
         "branches": sublayer.branches or ["other"],
         "norm_sites": [site for site in SITES if site in sublayer.sites],
-        "alpha": _known(sublayer.alpha),
-        "branch_multiplier": _known(sublayer.branch),
-        "input_multiplier": _known(sublayer.input),
+        "alpha": known(sublayer.alpha),
+        "branch_multiplier": known(sublayer.branch),
+        "input_multiplier": known(sublayer.input),
+        "inner_multiplier": known(inner[0]) if inner else 1,
+        "has_layer_scale": any(step.kind == "scale" and step.factor != 1 for step in learned),
+        "branch_carriers": branch_carriers(reader),
+        "input_carriers": linear_in(sublayer.entries, reader),
+        "homogeneous": not reader.loose_ends and all(is_homogeneous(b, steps) for b in branches),
         "epsilon": sublayer.epsilon,
-        "causal": softmax.is_causal if softmax else None,
-        "head_size": values.shape[-1] if values else 0,
-        "qk_norm": any(branch.norms & {"query", "key"} for branch in branches),
+        "causal": attention.attention.is_causal if attention and attention.attention else None,
+        "head_size": attention.values[-1].shape[-1] if attention else 0,
+        "logit_scale": logit_scale(attention, steps) if attention else None,
+        "qk_norm": any(branch.norms & {State.QUERY, State.KEY} for branch in branches),
     }
 
 
@@ -74,46 +51,32 @@ def _reads(stack: Stack, lower: Stack) -> bool:
     """Whether its cross-attention takes the lower stack's output."""
     end = lower.sublayers[-1].addition.end
     return any(
-        sublayer.reader.reaches(product.data, end)
+        reaches(product.data, end)
         for sublayer in stack.sublayers
         for branch in sublayer.reader.branches
         for product, states in branch.products.items()
-        if branch.kind == "cross" and "value" in states
+        if branch.kind == "cross" and State.VALUE in states
     )
 
 
-def _rms(node: Node) -> float | None:
-    return None if node.norm is None else _known(float(node.norm) / math.sqrt(node.size))
-
-
-def _own_tables(fork: Node, reading: Reading) -> list[str]:
-    """The embeddings whose sum is a stack's input; none if a head is tied to one."""
-    tables: set[str] = set()
-    terms = [fork]
-    while terms:
-        node = terms.pop()
-        if node.name == "embedding":
-            tables |= node.inputs[0].parameters
-        elif node.is_active:
-            if not (sums := terms_of(node, reading.steps)):
-                return []
-            terms += [term for term, _ in sums]
-    products = filter(None, map(product_at, reading.trace.nodes))
-    return [] if any(tables & product.weight.parameters for product in products) else sorted(tables)
-
-
-def stacks_of(reading: Reading) -> list[Document]:
-    stacks = reading.stacks
-    return [
-        {
-            "width": stack.output.shape[-1],
-            "input_rms": _rms(stack.sublayers[0].addition.fork),
-            "embeddings": _own_tables(stack.sublayers[0].addition.fork, reading),
-            "reads_previous": i > 0 and _reads(stack, stacks[i - 1]),
-            "sublayers": [_sublayer(sublayer) for sublayer in stack.sublayers],
-        }
-        for i, stack in enumerate(stacks)
+def _stack(index: int, reading: Reading) -> Document:
+    stack = reading.stacks[index]
+    first = stack.sublayers[0].addition
+    tied = [
+        {"table": name, "multiplier": known(factor)}
+        for product, factor in stack.heads.items()
+        for name in product.weight.parameters
+        if reading.reached[name].role == "embedding"
     ]
+    return {
+        "width": stack.output.shape[-1],
+        "input_rms": known(input_rms(first, reading.steps)),
+        "embeddings": tables_under(first.fork, reading.steps),
+        "last_norm": stack.last_norm,
+        "tied_head": tied[0] if tied else None,
+        "reads_previous": index > 0 and _reads(stack, reading.stacks[index - 1]),
+        "sublayers": [_sublayer(sublayer, reading) for sublayer in stack.sublayers],
+    }
 
 
 def _completed(uses: list[Use], tensor: Tensor) -> Iterator[Use]:
@@ -134,50 +97,75 @@ def _completed(uses: list[Use], tensor: Tensor) -> Iterator[Use]:
         yield Use(uses[0].name, "unknown")
 
 
-def _parts(tensor: Tensor, use: Use) -> list[tuple[Tensor, int | None]]:
-    """Stacked experts are judged one by one."""
+def _experts(tensor: Tensor, use: Use) -> list[list[Tensor]]:
+    """The use's views of the tensor. Stacked experts are judged one by one."""
     if not use.role.startswith("ffn") or tensor.dim() != 3 or use.axis == 0 or 1 in tensor.shape:
-        return [(tensor, use.axis)]
-    return [(expert, use.axis and use.axis - 1) for expert in tensor.detach()]
+        return [views_of(tensor, use.axis, use.rows)]
+    return [views_of(expert, use.axis and use.axis - 1, use.rows) for expert in tensor]
 
 
-def tensors_of(model: nn.Module, reading: Reading, measured: bool) -> list[Document]:
+def _overlapping(parameters: dict[str, nn.Parameter]) -> set[str]:
+    """Parameters that are two objects over the same memory."""
+    spans = defaultdict(list)
+    for name, p in parameters.items():
+        last = sum((n - 1) * step for n, step in zip(p.shape, p.stride(), strict=True))
+        spans[storage_of(p)].append((p.storage_offset(), p.storage_offset() + last, name))
+    pairs = (zip(own, own[1:], strict=False) for own in map(sorted, spans.values()))
+    return {name for own in pairs for a, b in own if b[0] <= a[1] for name in (a[2], b[2])}
+
+
+def aliases_of(model: nn.Module) -> dict[Tensor, list[str]]:
+    """A tied parameter's names after the first."""
+    names = defaultdict(list)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names[parameter].append(plain_name(name))
+    return {parameter: own[1:] for parameter, own in names.items()}
+
+
+def _tensors(model: nn.Module, reading: Reading, measured: bool) -> Iterator[Document]:
     uses: dict[str, dict[Use, None]] = defaultdict(dict)
     places: dict[str, dict[tuple[int, int], None]] = defaultdict(dict)
     for s, stack in enumerate(reading.stacks):
         for k, sublayer in enumerate(stack.sublayers):
             for use in sublayer.uses:
                 uses[use.name][use] = places[use.name][s, k] = None
-    found = []
-    for name, tensor in model.named_parameters():
+    parameters, aliases = named_parameters(model), aliases_of(model)
+    overlapping = _overlapping(parameters)
+    layers = {plain_name(name + ".") for name in reading.layers}
+    last_norms = {name for stack in reading.stacks for name in stack.last_norm or ()}
+    for name, tensor in parameters.items():
         own = list(uses[name]) or [reading.reached.get(name, Use(name, "unreached"))]
-        owners = {name[:i] for i, letter in enumerate(name) if letter == "."}
+        if name in last_norms and own[0].role == "outside":
+            own = [Use(name, "shift")]
+        owners = {name[: i + 1] for i, letter in enumerate(name) if letter == "."}
+        is_reused = bool(places[name]) and name in reading.outside
         for use in _completed(own, tensor):
-            rows = list(use.rows) if use.rows else None
-            found.append(
-                {
-                    "name": name,
-                    "role": use.role,
-                    "stored_shape": list(tensor.shape),
-                    "trained": tensor.requires_grad,
-                    "in_layer": bool(places[name]) or not reading.layers.isdisjoint(owners),
-                    "places": list(places[name]),
-                    "shape": use.shape,
-                    "axis": use.axis,
-                    "rows": rows,
-                    "gain": None if use.gain is None else _known(use.gain),
-                    "moments": [
-                        _moments(views_of(*part, rows)) for part in _parts(tensor, use) if measured
-                    ],
-                }
-            )
-    return found
+            experts = _experts(tensor.detach(), use) if measured else []
+            yield {
+                "name": name,
+                "aliases": aliases[tensor],
+                "role": use.role,
+                "stored_shape": list(tensor.shape),
+                "trainable": tensor.requires_grad,
+                "in_layer": bool(places[name]) or not layers.isdisjoint(owners),
+                "reused": is_reused or name in overlapping,
+                "holds_tokens": name in reading.token_tables,
+                "places": list(places[name]),
+                "shape": use.shape,
+                "axis": use.axis,
+                "rows": use.rows,
+                "acts_as": use.acts_as,
+                "moments": [moments(views) for views in experts],
+                "alignment": alignment(experts[0]) if experts and use.shape else None,
+            }
 
 
 def observation(model: nn.Module, reading: Reading, measured: bool = False) -> Document:
     return {
-        "stacks": stacks_of(reading),
-        "tensors": tensors_of(model, reading, measured),
+        "schema": 1,
+        "unseen": [] if measured else ["weights"],
+        "stacks": [_stack(index, reading) for index in range(len(reading.stacks))],
+        "tensors": list(_tensors(model, reading, measured)),
         "puzzles": reading.puzzles,
         "finite": reading.trace.is_finite,
     }

@@ -16,8 +16,19 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from .._core import InputError
+from . import _guard
+from ._groups import settle
 from ._reading import Reading
-from ._running import Example, arguments, backward_graph, model_kept, random_state_kept, tensors_in
+from ._running import (
+    Example,
+    arguments,
+    backward_graph,
+    model_kept,
+    named_parameters,
+    random_state_kept,
+    results_in,
+    tensors_in,
+)
 
 Loss = Callable[[Any], Tensor]
 #: One, or several that share the parameters between them, as Muon and AdamW do.
@@ -69,8 +80,15 @@ class _SameChoices(TorchDispatchMode):
         return args[0].gather(axis, picks).view(earlier.shape), earlier.clone()
 
 
+def _is_wrapper(optimizer: Any) -> bool:
+    inner = getattr(optimizer, "optimizer", None)
+    return isinstance(inner, Optimizer) and inner.state is getattr(optimizer, "state", None)
+
+
 def listed(optimizers: Optimizers) -> list[Optimizer]:
+    """Without wrappers, such as Accelerate's, that only pass a step on."""
     given: list[Any] = list(optimizers) if isinstance(optimizers, list | tuple) else [optimizers]
+    given = [each.optimizer if _is_wrapper(each) else each for each in given]
     if not given or not all(hasattr(each, "param_groups") for each in given):
         raise InputError("the optimizer must be a torch.optim.Optimizer, or a list of them.")
     return given
@@ -106,8 +124,8 @@ def _similarity(output: Tensor, tokens_first: bool) -> float:
 
 
 def _main_tensor(result: object) -> Tensor:
-    for tensor in tensors_in(result):
-        if tensor.is_floating_point() and tensor.dim() > 1:
+    for tensor in results_in(result):
+        if tensor.dim() > 1:
             return tensor
     raise InputError("the model has no stack that was found, and returns no tensor to watch.")
 
@@ -182,7 +200,7 @@ class _Twin:
 
     def moved_share(self, steps: dict[Tensor, Tensor], reading: Reading) -> float:
         """Of the sublayers, or where none was found, of the parameters."""
-        parameters = dict(self.model.named_parameters())
+        parameters = named_parameters(self.model)
         moved = {
             name
             for name, p in parameters.items()
@@ -210,6 +228,7 @@ class _Twin:
             for state in twin.state.values():
                 state.update(_widened(state))
             for group, rate in zip(twin.param_groups, learning_rates(optimizer), strict=True):
+                settle(group, twin.defaults)
                 group["lr"] = rate * boost
                 group["params"] = [p for p in group["params"] if p in self.origins]
             twin.step()
@@ -263,10 +282,11 @@ def trial(
         if closure and closure.default is closure.empty:
             raise InputError(f"{type(each).__name__} needs a closure, so it has no single step.")
     full_precision = torch.autocast(next(model.parameters()).device.type, enabled=False)
-    with model_kept(model), random_state_kept(seed), torch.enable_grad(), full_precision:
+    with model_kept(model), random_state_kept(seed), full_precision, _guard.off():
         twin = _Twin(model, example, reading, seed)
         result, outputs = twin.run()
-        value = loss(result) if loss else _default_loss(result, outputs[-1])
+        with torch.enable_grad():
+            value = loss(result) if loss else _default_loss(result, outputs[-1])
         if not isinstance(value, Tensor) or value.numel() != 1 or not value.requires_grad:
             raise InputError("the loss must be one number that depends on the model's parameters.")
         twin.backward(value)
@@ -298,5 +318,5 @@ def tokens_first(reading: Reading, index: int, output: Tensor) -> bool:
     if index >= len(reading.stacks) or output.dim() != 3:
         return False
     branches = (b for s in reading.stacks[index].sublayers for b in s.reader.branches)
-    values = next((b.values for b in branches if b.kind == "attn"), None)
+    values = next((b.values[-1] for b in branches if b.kind == "attn"), None)
     return values is not None and output.shape[1] != values.shape[-2] == output.shape[0]

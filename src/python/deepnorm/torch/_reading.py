@@ -6,12 +6,14 @@ import math
 import os
 from dataclasses import dataclass, field
 
-from ._branch import Branch, Reader, Use, agreed, uses_of_step
+from ._branch import CARRYING, Branch, Reader, State, Use, agreed, reaches, uses_of_step
+from ._ends import heads_on, last_norm_of, past_last_norm
 from ._faults import faults_of
-from ._rows import factors_of, product_at
+from ._graph import Node, Trace, attention_operands
+from ._roles import assign_roles, roles_in_router
+from ._rows import Product, factors_of, product_at
 from ._steps import Passage, Steps, passage
 from ._stream import Addition, chains, live_nodes
-from ._trace import SOFTMAXES, Node, Trace, attention_operands
 
 
 @dataclass
@@ -33,6 +35,8 @@ class Sublayer:
     puzzles: list[str] = field(default_factory=list)
     #: The largest of its norms'.
     epsilon: float = 0
+    #: Of the node that ends its norm on the sum.
+    last_id: int = 0
 
     @property
     def addition(self) -> Addition:
@@ -44,6 +48,10 @@ class Stack:
     sublayers: list[Sublayer]
     #: After its last norm.
     output: Node
+    #: That norm's parameters; None if there is no such norm.
+    last_norm: list[str] | None
+    #: The matrices that read its output, with what multiplies their results.
+    heads: dict[Product, float]
 
 
 @dataclass
@@ -53,6 +61,10 @@ class Reading:
     stacks: list[Stack]
     #: The parameters that the output depends on, with the role that they have outside a sublayer.
     reached: dict[str, Use]
+    #: Those that are used outside the sublayers, whether or not inside one too.
+    outside: set[str]
+    #: The embeddings in which the example's tokens are looked up.
+    token_tables: set[str]
     #: The modules that hold part of a stack, and not all of it.
     layers: set[str]
     #: Each is a cause and a module.
@@ -66,7 +78,7 @@ def _innermost_shared(nodes: list[Node]) -> str:
 
 def _entries(branch: Branch) -> list[Node]:
     """Position signals are often added to queries and keys alone, so the others count first."""
-    main = [node for state, node in branch.entries if state != "router"]
+    main = [node for state, node in branch.entries if state is not State.ROUTER]
     return main or [node for _, node in branch.entries]
 
 
@@ -87,28 +99,34 @@ def _loose_entries(reader: Reader, end: Node) -> list[Node]:
 def _sublayer(addition: Addition, steps: Steps) -> Sublayer:
     reader = Reader(addition, steps)
     fork = addition.fork
+    uses = [use for branch in reader.branches for use in assign_roles(branch, fork)]
+    uses += [use for router in reader.routers for use in roles_in_router(router)]
     puzzles = ["foreign_term"] if addition.has_older_term else []
     parts: list[tuple[str, Passage, list[Node]]] = [
-        (b.kind, Passage(b.tail.has_norm, b.tail.factor * _inner_factor(b)), _entries(b))
+        (b.kind, Passage(b.tail.has_norm, b.tail.factor * inner_factor(b)), _entries(b))
         for b in sorted(reader.branches, key=lambda branch: branch.last.node.id)
     ]
     parts += [("other", tail, _loose_entries(reader, end)) for end, tail in reader.loose_ends]
     if not all(entries for _, _, entries in parts):
         puzzles = ["foreign_term"]
     products = [product.node for product in map(product_at, addition.nodes) if product]
-    if any(reader.reaches(end, product) for end, _ in reader.loose_ends for product in products):
+    if any(reaches(end, product) for end, _ in reader.loose_ends for product in products):
         puzzles.append("unknown_operation")
     for branch in reader.branches:
-        is_direct = not any("deep" in states for states in branch.products.values())
-        if "deep" in branch.norms and is_direct and branch.kind in ("attn", "ffn"):
+        is_direct = not any(State.DEEP in states for states in branch.products.values())
+        if State.DEEP in branch.norms and is_direct and branch.kind in ("attn", "ffn"):
             puzzles.append("hidden_norm")
     puzzles += ["uneven_multiplier"] if reader.has_repeated_term else []
-    puzzles += ["inner_factor"] if reader.has_hidden_factor else []
+    plain = [
+        b for b in reader.branches if b.kind in ("attn", "cross", "ffn") and not b.tail.has_norm
+    ]
+    if any(map(reader.has_hidden_factor, plain + reader.routers)):
+        puzzles.append("inner_factor")
     parts = [part for part in parts if part[2]]
     entries = list(dict.fromkeys(node for _, _, nodes in parts for node in nodes))
     heads = [passage(steps, node, fork) for node in entries]
     tails = [tail for _, tail, _ in parts]
-    has_inner = [b for b in reader.branches if b.norms & {"up", "gate", "value"}]
+    has_inner = [b for b in reader.branches if b.norms.intersection(CARRYING)]
     sites = {"inner"} if any(b.kind in ("attn", "cross", "ffn") for b in has_inner) else set()
     for site, passages in (("input", heads), ("output", tails)):
         normed = {each.has_norm for each in passages}
@@ -123,12 +141,12 @@ def _sublayer(addition: Addition, steps: Steps) -> Sublayer:
         agreed([tail.factor for tail in tails]),
         agreed([head.factor for head in heads]),
         entries,
-        reader.uses,
+        reader.uses + uses,
         puzzles,
     )
 
 
-def _inner_factor(branch: Branch) -> float:
+def inner_factor(branch: Branch) -> float:
     return 1 if branch.tail.has_norm or branch.kind in ("conv", "other") else branch.inner_factor
 
 
@@ -145,21 +163,8 @@ def _trimmed(sublayers: list[Sublayer]) -> list[Sublayer]:
     return sublayers
 
 
-def _last_norm(end: Node, live: list[Node], steps: Steps) -> Node:
-    """The end of the first norm that follows a stack's last addition."""
-    last = end
-    for node in reversed(live):
-        step = steps[node] if node.id > end.id else None
-        if not step or steps.root(node, end) is not end:
-            continue
-        kinds = [each.kind for _, each in steps.line(node, end)]
-        if kinds.count("norm") == 1 and step.kind in ("norm", "gain", "shift"):
-            last = node
-    return last
-
-
-def _stack(sublayers: list[Sublayer], live: list[Node], steps: Steps) -> Stack:
-    output = _last_norm(sublayers[-1].addition.end, live, steps)
+def _stack(sublayers: list[Sublayer], trace: Trace, live: list[Node], steps: Steps) -> Stack:
+    output = past_last_norm(sublayers[-1].addition.end, live, steps)
     for i, sublayer in enumerate(sublayers):
         end = sublayer.addition.end
         above = sublayers[i + 1] if i + 1 < len(sublayers) else None
@@ -176,8 +181,9 @@ def _stack(sublayers: list[Sublayer], live: list[Node], steps: Steps) -> Stack:
         elif sublayer.sites & {"input", "output"} and not (i and "sum" in sublayers[i - 1].sites):
             break
         sublayer.sites |= {"sum"} if link.has_norm else set()
+        sublayer.last_id = top.id
         for _, step in steps.line(top, end):
-            sublayer.uses += uses_of_step(step, "tail")
+            sublayer.uses += uses_of_step(step, State.TAIL)
     for sublayer in sublayers:
         if any(map(math.isnan, (sublayer.alpha, sublayer.branch, sublayer.input))):
             sublayer.puzzles.append("uneven_multiplier")
@@ -187,7 +193,8 @@ def _stack(sublayers: list[Sublayer], live: list[Node], steps: Steps) -> Stack:
             fresh = {n for x in node.inputs if node.is_active for n in x.parameters} - named
             sublayer.uses += [Use(name, role) for name in fresh]
         sublayer.uses = list(dict.fromkeys(sublayer.uses))
-    return Stack(sublayers, output)
+    last_norm = last_norm_of(sublayers[-1].addition.end, live, steps)
+    return Stack(sublayers, output, last_norm, heads_on(output, trace, live, steps))
 
 
 def _layers(stack: Stack, trace: Trace) -> set[str]:
@@ -199,31 +206,45 @@ def _layers(stack: Stack, trace: Trace) -> set[str]:
     return {n for n, kind in trace.classes.items() if n and (n.rpartition(".")[0], kind) in kinds}
 
 
+def _note_outside(node: Node, reading: Reading) -> None:
+    """An active node that is in no sublayer."""
+    steps, module = reading.steps, node.modules[-1] if node.modules else ""
+    for use in uses_of_step(step, State.TAIL) if (step := steps[node]) else ():
+        if use.acts_as:
+            reading.reached[use.name] = Use(use.name, "outer_norm", acts_as=use.acts_as)
+    is_attention = any(steps.root(x).traits.is_softmax for x in factors_of(node))
+    is_stray = product_at(node) and reading.layers.intersection(node.modules)
+    if is_stray or attention_operands(node) or (is_attention and not product_at(node)):
+        reading.puzzles.append(("outside_stack", module))
+
+
 def read(trace: Trace) -> Reading:
     steps = Steps()
     live = live_nodes(trace)
     found = ([_sublayer(each, steps) for each in chain] for chain in chains(live, steps))
-    stacks = [_stack(sublayers, live, steps) for sublayers in map(_trimmed, found) if sublayers]
+    stacks = [_stack(each, trace, live, steps) for each in map(_trimmed, found) if each]
     sublayers = [sublayer for stack in stacks for sublayer in stack.sublayers]
     puzzles = [(cause, each.module) for each in sublayers for cause in each.puzzles]
+    puzzles += [("unregistered", module) for module in sorted(trace.unregistered)]
     for each in sublayers:
-        if any(use.shape and use.name in trace.cut_off for use in each.uses):
+        if any(use.shape and use.name in (trace.cut_off or ()) for use in each.uses):
             puzzles.append(("no_gradient", each.module))
-    inside = {node for sublayer in sublayers for node in sublayer.addition.nodes}
     layers = {name for stack in stacks for name in _layers(stack, trace)}
-    reached: dict[str, Use] = {}
+    reading = Reading(trace, steps, stacks, {}, set(), set(), layers, puzzles)
+    inside = {node for sublayer in sublayers for node in sublayer.addition.nodes}
+    on_sums = {i for each in sublayers for i in range(each.addition.end.id, each.last_id + 1)}
+    reached = reading.reached
+    for product in stacks[-1].heads if stacks else ():
+        reached |= {name: Use(name, "head") for name in product.weight.parameters}
     for node in live:
         if not node.inputs:
             reached |= {name: reached.get(name, Use(name, "outside")) for name in node.parameters}
         elif node.name == "embedding":
-            reached |= {name: Use(name, "embedding") for name in node.inputs[0].parameters}
-        if node in inside or not node.is_active:
-            continue
-        for use in uses_of_step(step, "tail") if (step := steps[node]) else ():
-            if use.gain is not None:
-                reached[use.name] = Use(use.name, "outer_norm", gain=use.gain)
-        is_attention = any(steps.root(x).name in SOFTMAXES for x in factors_of(node))
-        is_stray = product_at(node) and layers.intersection(node.modules)
-        if is_stray or attention_operands(node) or (is_attention and not product_at(node)):
-            puzzles.append(("outside_stack", node.modules[-1] if node.modules else ""))
-    return Reading(trace, steps, stacks, reached, layers, list(dict.fromkeys(puzzles)))
+            tables = node.inputs[0].parameters
+            reached |= {name: Use(name, "embedding") for name in tables}
+            reading.token_tables |= tables if node.args["indices"].is_tokens else set()
+        if node.is_active and node not in inside:
+            _note_outside(node, reading)
+            reading.outside.update(*(x.parameters for x in node.inputs if node.id not in on_sums))
+    reading.puzzles = list(dict.fromkeys(puzzles))
+    return reading

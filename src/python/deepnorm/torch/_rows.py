@@ -6,14 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._steps import MOVES
-from ._trace import Node, is_product
+from ._graph import Node
 
 Ranges = tuple[tuple[int, int], ...]
-VIEWS = {"view", "_unsafe_view", "t", "transpose", "permute", "expand", "squeeze", "unsqueeze"}
-VIEWS |= {"slice", "select", "split", "split_with_sizes", "unbind", "alias", "detach"}
-#: Moves that keep each value in its place, and that autograd cannot be asked about.
-UNDIFFERENTIATED = {"copy", "_to_copy", "lift_fresh", "detach"}
 
 
 @dataclass(frozen=True)
@@ -41,10 +36,10 @@ class Product:
         """
         node, is_view = self.weight, True
         while node.inputs:
-            if node.name not in MOVES or len(node.inputs) > 1:
+            if not node.traits.moves or len(node.inputs) > 1:
                 return None
             is_cast = node.stride == node.inputs[0].stride and not node.inputs[0].inputs
-            is_view = is_view and (node.name in VIEWS or (node.name == "_to_copy" and is_cast))
+            is_view = is_view and (node.traits.views or (node.name == "_to_copy" and is_cast))
             node = node.inputs[0]
         (name,) = node.parameters
         step = self.weight.stride[self.weight_axis]
@@ -56,7 +51,7 @@ class Product:
 
 def factors_of(node: Node) -> list[Node]:
     """The two matrices of a product, without any bias."""
-    if not is_product(node.name) or len(node.inputs) < 2:
+    if not node.traits.is_product or len(node.inputs) < 2:
         return []
     return node.inputs[1:3] if "add" in node.name else node.inputs[:2]
 
@@ -75,7 +70,7 @@ def product_at(node: Node) -> Product | None:
 
 def mask_before(node: Node, mask: Tensor | None, operand: Node) -> Tensor | None:
     """The operand's values that reach those of the node under `mask`. None stands for all."""
-    if node.name in MOVES and node.op and node.name not in UNDIFFERENTIATED:
+    if node.traits.moves and node.op and not node.traits.copies:
         is_whole = mask is None and operand.size == node.size
         return None if is_whole else _pulled_back(node, mask, operand)
     if mask is None or len(operand.shape) > len(node.shape):
@@ -118,7 +113,7 @@ def _pulled_back(node: Node, mask: Tensor | None, operand: Node) -> Tensor | Non
 def rows_under(product: Product, mask: Tensor | None) -> set[int]:
     if mask is None:
         return set(range(product.rows))
-    used = mask.movedim(product.result_axis, 0).reshape(product.rows, -1).sum(1)
+    used = mask.movedim(product.result_axis, 0).unsqueeze(-1).flatten(1).sum(1)
     return set(used.nonzero().flatten().tolist())
 
 

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import random
 import sys
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -17,6 +18,10 @@ from .._core import InputError
 #: A tensor, a tuple of arguments, or a mapping of keywords.
 Example = Tensor | tuple[Any, ...] | list[Any] | Mapping[str, Any]
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+#: Wrappers put these in a parameter's name, and leave them out of a checkpoint.
+WRAPPERS = ("_orig_mod.", "_checkpoint_wrapped_module.", "_fsdp_wrapped_module.")
+#: The random state, torch.compile's stance and the fast path belong to the whole process.
+_PROCESS = threading.RLock()
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -27,13 +32,49 @@ def unwrapped(model: nn.Module) -> nn.Module:
         return unwrapped(model.module)
     if "_orig_mod" in model._modules:
         return unwrapped(model.get_submodule("_orig_mod"))
-    for name, tensor in model.named_parameters():
-        if tensor.is_meta or type(tensor.data) is not Tensor or nn.parameter.is_lazy(tensor):
-            raise InputError(
-                f"{name!r} is on the meta device, lazy, sharded or quantized. Give the model with "
-                "plain weights, before it is sharded. A narrower one has the same constants."
-            )
     return model
+
+
+def plain_name(name: str) -> str:
+    for wrapper in WRAPPERS:
+        name = name.replace(wrapper, "")
+    return name
+
+
+def named_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    """By the names that a checkpoint has."""
+    return {plain_name(name): parameter for name, parameter in model.named_parameters()}
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "full_tensor")
+
+
+def runnable(model: nn.Module) -> nn.Module:
+    """The unwrapped model, if one process can run it."""
+    model = unwrapped(model)
+    for name, tensor in model.named_parameters():
+        if nn.parameter.is_lazy(tensor):
+            state = "lazy. Run the model once first"
+        elif tensor.is_meta:
+            state = "on the meta device. Make a plan from a model that has values, and give that"
+        elif is_sharded(tensor):
+            state = "sharded. Make a plan before sharding, and give that"
+        elif type(tensor.data) is not Tensor:
+            state = f"a {type(tensor.data).__name__}. Give the model with plain weights"
+        else:
+            continue
+        raise InputError(f"{name!r} is {state}.")
+    return model
+
+
+def refuse_collective(op: Any) -> None:
+    """The other ranks may not be making this call, and it would wait for them for ever."""
+    if "c10d" in getattr(op, "namespace", ""):
+        raise InputError(
+            f"{op.__name__} talks to other ranks, and a check runs on one. Check the model and the "
+            "optimizer before they are made parallel."
+        )
 
 
 def arguments(example: Example) -> Arguments:
@@ -84,22 +125,25 @@ def tensors_in(value: object) -> Iterator[Tensor]:
         yield from tensors_in([getattr(value, field.name) for field in dataclasses.fields(value)])
 
 
+def results_in(output: object) -> list[Tensor]:
+    """The floats that a model returned, also as the attributes of an object of its own."""
+    found = list(tensors_in(output)) or tensors_in(getattr(output, "__dict__", None))
+    return [tensor for tensor in found if tensor.is_floating_point()]
+
+
 @contextmanager
 def random_state_kept(seed: int) -> Iterator[None]:
     """Layer drop and masking also draw from Python's and NumPy's generators."""
-    with ExitStack() as stack:
+    with _PROCESS, ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         random.seed(seed)
         if numpy := sys.modules.get("numpy"):
             stack.callback(numpy.random.set_state, numpy.random.get_state())
             numpy.random.seed(seed % 2**32)
-        accelerator = torch.accelerator.current_accelerator()
-        stack.enter_context(
-            torch.random.fork_rng(
-                range(torch.accelerator.device_count()),
-                device_type=accelerator.type if accelerator else "cpu",
-            )
-        )
+        if torch.accelerator.is_available() and (kind := torch.accelerator.current_accelerator()):
+            devices = range(torch.accelerator.device_count())
+            stack.enter_context(torch.random.fork_rng(devices, device_type=kind.type))
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
         torch.manual_seed(seed)
         yield
 
@@ -125,8 +169,9 @@ def model_kept(model: nn.Module) -> Iterator[None]:
     has_cache = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
     try:
-        with torch.inference_mode(False), torch.compiler.set_stance("force_eager"):
-            yield
+        with _PROCESS, torch.inference_mode(False), torch.compiler.set_stance("force_eager"):
+            with torch.jit.optimized_execution(False):
+                yield
     finally:
         torch.set_autocast_cache_enabled(has_cache)
         for table, saved in tables:

@@ -7,16 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from ._trace import GUARDS, Constant, Node
+from ._graph import Node
 
-#: These only move values about.
-MOVES = set(
-    "view _unsafe_view reshape _reshape_alias t transpose permute expand squeeze unsqueeze slice "
-    "select split split_with_sizes unsafe_split unbind cat stack clone contiguous alias detach "
-    "_to_copy copy lift_fresh repeat index index_select gather roll flip constant_pad_nd "
-    "view_as_complex view_as_real overwrite".split()
-)
-NORMS = ("layer_norm", "rms_norm", "group_norm", "batch_norm")
 POWERS = {"sqrt": 0.5, "rsqrt": -0.5, "reciprocal": -1, "square": 2}
 
 
@@ -35,6 +27,8 @@ class Step:
     #: How many values a norm takes together; 0 if that is not known.
     span: int = 0
     epsilon: float = 0
+    #: The size of a norm's output for a gain of 1, where one number is its gain, as in ScaleNorm.
+    unit: float = 1
 
 
 @dataclass(frozen=True)
@@ -56,14 +50,25 @@ def value_of(operand: object) -> float:
     return float(operand) if isinstance(operand, int | float) else math.nan
 
 
-def gain_of(step: Step) -> Constant:
-    """A norm's gain as it acts, whether it is stored so or as 1 + w."""
-    constant = step.multiplier.constant if step.multiplier else None
-    return constant or Constant(math.nan, False)
+def gain_of(step: Step) -> tuple[float, float]:
+    """A norm's gain acts as slope · stored + offset, as in 1 + w. NaN if that is not known."""
+    node, slope, offset = step.multiplier, step.unit, 0.0
+    while node and node.inputs:
+        source, *others = (operand for operand in node.inputs if operand.parameters)
+        is_first = node.args.get("self") is source
+        other = value_of(node.args.get("other" if is_first else "self"))
+        if node.name == "add" or (node.name == "sub" and is_first):
+            offset += slope * other * (1 if node.name == "add" else -1)
+        elif node.name == "mul" or (node.name == "div" and is_first and other):
+            slope *= other if node.name == "mul" else 1 / other
+        elif others or not node.traits.moves:
+            return math.nan, math.nan
+        node = source
+    return slope, offset
 
 
 def _is_active(operand: object) -> bool:
-    return isinstance(operand, Node) and operand.is_active
+    return isinstance(operand, Node) and operand.is_active and operand.is_float
 
 
 def _size(node: object, x: Node, depth: int = 0) -> _Size | None:
@@ -77,7 +82,7 @@ def _size(node: object, x: Node, depth: int = 0) -> _Size | None:
     if node.id < x.id or depth > 24:
         return None
     name, args = node.name, node.args
-    active = [operand for operand in node.inputs if operand.is_active]
+    active = node.active_inputs
     first = _size(active[0], x, depth + 1) if active else None
     if first is None:
         return None
@@ -111,7 +116,7 @@ def _size(node: object, x: Node, depth: int = 0) -> _Size | None:
             coefficient=first.coefficient * (count if name == "sum" else 1),
             has_spread=first.has_spread or first.degree == 2 or active[0].name == "abs",
         )
-    if name in ("add", "sub", "maximum", "abs") or name in MOVES or name in GUARDS:
+    if name in ("add", "sub", "maximum", "abs") or node.traits.moves or node.traits.guards:
         others = [_size(other, x, depth + 1) for other in active[1:]]
         floor = value_of(args.get("other", args.get("min")))
         if first.has_spread and floor > 0 and first.coefficient > 0:
@@ -142,10 +147,10 @@ class Steps:
 
     def _find(self, node: Node) -> Step | None:
         name, args = node.name, node.args
-        active = [operand for operand in node.inputs if operand.is_active] or node.inputs
+        active = node.active_inputs or node.inputs
         if not active or not node.is_float:
             return None
-        if any(kind in name for kind in NORMS) and node.index == 0 and "residual" not in args:
+        if node.traits.is_norm and node.index == 0 and "residual" not in args:
             weight, bias = (args.get(key) for key in ("weight", "bias"))
             span = math.prod(args.get("normalized_shape", [0]))
             if "batch_norm" in name:
@@ -155,7 +160,7 @@ class Steps:
             return self._arithmetic(node)
         if (
             len(active) == 1
-            and (name in MOVES or node.is_idle_guard)
+            and (node.traits.moves or node.is_idle_guard)
             and active[0].size == node.size
         ):
             is_activation = name.startswith("clamp") and 0 in (args.get("min"), args.get("max"))
@@ -184,7 +189,8 @@ class Steps:
         if node.name == "div" and (is_swapped or "rounding_mode" in node.args):
             return None
         if learned and node.name == "mul" and self._kind_before(x) == "norm":
-            return Step("gain", x, multiplier=learned)
+            unit = passage(self, x).factor if learned.size == 1 else 1
+            return Step("gain", x, 1 / unit if unit else math.nan, learned, unit=unit)
         value = value_of(other)
         factor = value if node.name == "mul" else 1 / value if value else math.nan
         return Step("scale", x, factor, learned)
@@ -216,9 +222,11 @@ class Steps:
             if size and size.has_spread and abs(size.degree) < 1e-9:
                 span = x.size // small.stored_size if small.stored_size < x.size else 0
                 source = self._uncentred(x)
-                return Step("norm", source, size.coefficient, size.gain, None, span, size.epsilon)
-            sources = [operand for operand in x.inputs if operand.is_active]
-            if not sources or not (x.name in ("sub", "mul") or x.name in MOVES):
+                unit = size.coefficient if size.gain and size.gain.size == 1 else 1
+                factor = size.coefficient / unit if unit else 0
+                return Step("norm", source, factor, size.gain, None, span, size.epsilon, unit)
+            sources = x.active_inputs
+            if not sources or not (x.name in ("sub", "mul") or x.traits.moves):
                 break
             x = sources[0]
         return None
@@ -233,14 +241,7 @@ class Passage:
     factor: float = 1
 
     def then_earlier(self, step: Step) -> Passage:
-        if self.has_norm:
-            return self
-        factor = step.factor
-        if step.kind == "gain" or (step.kind == "norm" and step.multiplier):
-            # ScaleNorm divides by the length, and starts its gain at the root of the width.
-            is_scalar = step.multiplier is not None and step.multiplier.size == 1
-            factor *= gain_of(step).mean if is_scalar else 1
-        return Passage(step.kind == "norm", self.factor * factor)
+        return self if self.has_norm else Passage(step.kind == "norm", self.factor * step.factor)
 
 
 def passage(steps: Steps, node: Node, stop: Node | None = None) -> Passage:

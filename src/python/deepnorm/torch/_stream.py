@@ -4,8 +4,8 @@ import heapq
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from ._graph import Node, Trace
 from ._steps import Steps
-from ._trace import Node, Trace
 
 
 @dataclass

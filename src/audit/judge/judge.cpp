@@ -1,0 +1,199 @@
+#include "audit/judge/judge.hpp"
+
+#include <algorithm>
+#include <map>
+
+#include "audit/judge/samples.hpp"
+#include "audit/mistakes.hpp"
+#include "support/lists.hpp"
+
+namespace deepnorm {
+namespace {
+
+using Needs = std::vector<std::vector<Absorption::Need>>;
+
+/// The form that a model is judged in: what each tensor has absorbed, and its size.
+struct Form {
+  std::vector<double> factors;
+  std::vector<double> sizes;
+  Needs held;
+};
+
+Form written_form(const Observation& seen, Needs needs = {}) {
+  for (auto& stack : needs) std::fill(stack.begin(), stack.end(), Absorption::Need{});
+  const std::vector<double> ones(seen.tensors.size(), 1);
+  return {ones, ones, std::move(needs)};
+}
+
+Form planned_form(const Observation& seen, const ModelPlan& plan, const Constants& constants,
+                  const Absorption& wanted) {
+  Form form = written_form(seen);
+  std::map<std::string, const ParameterPlan*> by_name;
+  for (const ParameterPlan& tensor : plan.tensors) by_name[tensor.name] = &tensor;
+  for (std::size_t i = 0; i < seen.tensors.size(); ++i) {
+    const SeenTensor& tensor = seen.tensors[i];
+    const ParameterPlan& own = *by_name.at(tensor.name);
+    form.factors[i] = form.sizes[i] = own.absorbed;
+    for (const Draw& draw : own.draws) {
+      if (tensor.is_gain()) form.sizes[i] = tensor.slope * draw.mean + tensor.offset;
+      if (tensor.purpose != Purpose::matrix || draw.rows != tensor.rows) continue;
+      const double gain = gain_in(constants[tensor.side], tensor.matrix.role, tensor.layer);
+      const double size = draw.deviation / gain / plan.base.deviation(tensor.matrix);
+      form.sizes[i] = size > 0 && std::isfinite(size) ? size : 1;
+    }
+  }
+  form.held = wanted.needs;
+  const auto share = [&](std::optional<std::size_t> carrier) {
+    return carrier ? form.factors[*carrier] / wanted.factors[*carrier] : 1;
+  };
+  for (auto& stack : form.held) {
+    for (Absorption::Need& need : stack) {
+      need.branch *= share(need.branch_carrier);
+      need.input *= share(need.input_carrier);
+    }
+  }
+  return form;
+}
+
+Assessment with_weights(Assessment audit, const Observation& seen, const Form& form,
+                        const Standard& standard) {
+  if (!seen.saw(Aspect::weights)) return audit;
+  if (standard.target) judge_matrices(seen, form.sizes, standard, audit);
+  audit.looks_trained = gains_look_trained(seen).value_or(audit.looks_trained);
+  judge_other_tensors(seen, form.sizes, standard, audit);
+  return audit;
+}
+
+std::size_t faults_in(const Assessment& audit) {
+  std::size_t count = 0;
+  for (const Finding& finding : audit.findings)
+    count += finding.remark.topic == Topic::other_base ? 0 : finding.tensors.size();
+  return count;
+}
+
+/// The multipliers are written in the forward pass or absorbed, and the weights show which.
+Form judge_weights(const Observation& seen, const Standard& standard, Assessment& audit) {
+  const Constants constants = derive(standard.target->model, standard.target->recipe);
+  const Absorption wanted = absorption(seen, constants);
+  Form form = standard.plan != nullptr ? planned_form(seen, *standard.plan, constants, wanted)
+                                       : Form{wanted.factors, wanted.factors, wanted.needs};
+  Assessment absorbed = with_weights(audit, seen, form, standard);
+  if (standard.plan == nullptr && wanted.is_needed) {
+    const Form plain = written_form(seen, wanted.needs);
+    const Assessment written = with_weights(audit, seen, plain, standard);
+    const bool has_forward = seen.saw(Aspect::forward);
+    const std::size_t own = absorbed.looks_trained ? 0 : faults_in(absorbed);
+    const std::size_t other = absorbed.looks_trained ? 0 : faults_in(written);
+    // Where the weights fit both forms, the optimizer's rates decide.
+    const bool is_open = has_forward && own == 0 && other == 0;
+    if (!(2 * own < other || is_open || (standard.is_applied && own <= other))) {
+      audit = written;
+      return plain;
+    }
+    if (is_open && !standard.is_applied && !seen.saw(Aspect::optimizer))
+      absorbed.doubts.push_back({Topic::unknown_form});
+  }
+  audit = absorbed;
+  audit.is_absorbed =
+      std::any_of(form.factors.begin(), form.factors.end(), [](double c) { return c != 1; });
+  if (audit.is_absorbed) audit.notes.push_back({Topic::absorbed_form});
+  return form;
+}
+
+/// All that keeps a scheme's numbers from being known to hold for this model.
+void add_doubts(const Observation& seen, const Standard& standard, Assessment& audit) {
+  const AuditTarget& target = standard.target.value();
+  for (const Remark& remark : unaccounted(seen)) {
+    // A file's own reasons for doubt name its unplaced matrices already.
+    if (seen.saw(Aspect::forward) || seen.doubts.empty()) audit.doubts.push_back(remark);
+  }
+  if (!seen.saw(Aspect::forward)) {
+    if (!seen.saw(Aspect::weights)) audit.doubts.push_back({Topic::unseen_forward});
+    return;
+  }
+  if (!seen.saw(Aspect::gradients)) audit.doubts.push_back({Topic::unseen_gradients});
+  if (needs_roles(derive(target.model, target.recipe))) {
+    remark_on(audit.doubts, Topic::inner_factor, seen.inner_factors);
+    remark_on(audit.doubts, Topic::unknown_role, seen.names_where([](const SeenTensor& t) {
+      return t.purpose == Purpose::layer_scale;
+    }));
+  }
+  remark_on(audit.doubts, Topic::shared_weights, seen.names_where([](const SeenTensor& t) {
+    const bool is_own = t.purpose == Purpose::matrix || t.purpose == Purpose::norm;
+    return is_own && (t.places.size() > 1 || t.is_reused);
+  }));
+  for (const SeenStack& stack : seen.stacks) {
+    if (!seen.saw(Aspect::weights) || audit.looks_trained) break;
+    if (!needs_larger_input(stack, target.recipe)) continue;
+    audit.doubts.push_back({std::isnan(stack.input_rms) ? Topic::unknown_input : Topic::small_input,
+                            {name_of(stack.side), stack.input_rms, target.recipe.scheme.name}});
+  }
+  for (const std::string& warning : warnings_about(target.model, target.recipe))
+    audit.doubts.push_back({Topic::scheme_warning, {warning}});
+}
+
+bool is_not_finite(const Finding& finding) {
+  return finding.remark.topic == Topic::matrix_not_finite ||
+         finding.remark.topic == Topic::tensor_not_finite;
+}
+
+/// Training changes the weights' scale, so only NaN and infinity still count.
+void settle_weights(const Observation& seen, Assessment& audit) {
+  if (audit.looks_trained) {
+    std::erase_if(audit.findings, [](const Finding& one) { return !is_not_finite(one); });
+    audit.doubts.push_back({Topic::looks_trained});
+    return;
+  }
+  const auto too_wide = [](const AuditedRole& role) {
+    return role.tolerance > widest_useful_margin;
+  };
+  if (seen.saw(Aspect::weights) &&
+      ((audit.target && audit.roles.empty() && audit.findings.empty()) ||
+       std::any_of(audit.roles.begin(), audit.roles.end(), too_wide)))
+    audit.doubts.push_back({Topic::too_few_values});
+  if (seen.saw(Aspect::forward) && !audit.findings.empty())
+    audit.notes.push_back({Topic::apply_redraws});
+}
+
+}  // namespace
+
+void Assessment::add(Finding finding, const std::string& name) {
+  auto known = std::find_if(findings.begin(), findings.end(), [&](const Finding& other) {
+    return other.remark == finding.remark && other.side == finding.side;
+  });
+  if (known == findings.end()) known = findings.insert(known, std::move(finding));
+  if (known->tensors.empty() || known->tensors.back() != name) known->tensors.push_back(name);
+}
+
+Assessment judge(const Observation& seen, const Standard& standard) {
+  Assessment audit{{.target = standard.target}, {}, seen.doubts, seen.notes, seen.unseen};
+  audit.found = seen.model.value_or(Model{});
+  audit.depth_is_sure = seen.depth_is_sure && standard.target;
+  Form form = written_form(seen);
+  if (standard.target) {
+    form = judge_weights(seen, standard, audit);
+  } else {
+    audit = with_weights(audit, seen, form, standard);
+  }
+  settle_weights(seen, audit);
+  for (const Finding& finding : seen.findings) {
+    if (!audit.looks_trained || seen.saw(Aspect::forward) || is_not_finite(finding))
+      audit.findings.insert(audit.findings.begin(), finding);
+  }
+  if (!seen.output_is_finite) audit.add({{Topic::output_not_finite}, Side::decoder}, "the output");
+  if (standard.target) {
+    add_doubts(seen, standard, audit);
+    if (seen.saw(Aspect::forward)) judge_forward(seen, form.held, audit);
+    if (seen.saw(Aspect::optimizer)) judge_optimizers(seen, form.factors, standard, audit);
+  }
+  // Without the depth, the base is a guess too, and with it what counts as unscaled.
+  const bool fails = std::any_of(audit.findings.begin(), audit.findings.end(), [](const auto& one) {
+    return one.remark.topic != Topic::unscaled_at_any_depth;
+  });
+  audit.verdict = fails                  ? AuditVerdict::fail
+                  : audit.doubts.empty() ? AuditVerdict::pass
+                                         : AuditVerdict::inconclusive;
+  return audit;
+}
+
+}  // namespace deepnorm

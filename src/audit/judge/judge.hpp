@@ -1,0 +1,58 @@
+#pragma once
+
+// The one judge of an observation, whether that comes from a file or from a running model.
+
+#include "audit/absorption.hpp"
+#include "audit/planning/model_plan.hpp"
+#include "deepnorm/audit.hpp"
+
+namespace deepnorm {
+
+/// What an observation is held to.
+struct Standard {
+  /// Empty if the model has no stack that a scheme could be put on.
+  std::optional<AuditTarget> target{};
+  bool strict = false;
+  /// If it is given, no other base but Xavier is recognized.
+  std::optional<BaseInit> base{};
+  /// Its numbers replace the scheme's. Its tensors are the observation's, in their order.
+  const ModelPlan* plan = nullptr;
+  /// The model was given a plan with absorbed multipliers. That counts where weights cannot tell.
+  bool is_applied = false;
+  /// The rate that the multipliers apply to, and the kind of every optimizer, if the user gave
+  /// them.
+  std::optional<double> learning_rate{};
+  std::optional<Optimizer> steps_like{};
+};
+
+struct Assessment : AuditSummary {
+  std::vector<Finding> findings{};
+  std::vector<Remark> doubts{};
+  std::vector<Remark> notes{};
+  std::set<Aspect> unseen{};
+
+  /// Adds the name to an equal finding, or else adds the finding.
+  void add(Finding finding, const std::string& name);
+};
+
+Assessment judge(const Observation& seen, const Standard& standard);
+
+// Its parts. `sizes` has, for each of the observation's tensors, what its values should be
+// multiplied by beside the scheme's gain. A tensor's effective size is its own over that.
+
+void judge_matrices(const Observation& seen, const std::vector<double>& sizes,
+                    const Standard& standard, Assessment& audit);
+/// Norm gains, biases, embeddings and heads, and any tensor for NaN and infinity. After the
+/// matrices.
+void judge_other_tensors(const Observation& seen, const std::vector<double>& sizes,
+                         const Standard& standard, Assessment& audit);
+/// Whether most norm gains have moved; empty if there are none.
+std::optional<bool> gains_look_trained(const Observation& seen);
+/// `held` has what each sublayer's parameters have taken in.
+void judge_forward(const Observation& seen, const std::vector<std::vector<Absorption::Need>>& held,
+                   Assessment& audit);
+/// `factors` has what each tensor absorbs.
+void judge_optimizers(const Observation& seen, const std::vector<double>& factors,
+                      const Standard& standard, Assessment& audit);
+
+}  // namespace deepnorm

@@ -1,0 +1,197 @@
+#include <algorithm>
+#include <cmath>
+#include <map>
+
+#include "audit/judge/judge.hpp"
+#include "audit/mistakes.hpp"
+#include "deepnorm/growth.hpp"
+
+namespace deepnorm {
+namespace {
+
+/// The parameters that one optimizer steps in one way, with what they should get.
+struct Stepped {
+  struct Member {
+    const SeenOptimizer::Member* seen;
+    const ParameterPlan* wanted;
+  };
+  std::string title;
+  Optimizer kind{};
+  std::vector<Member> members{};
+};
+
+/// The rate that the multipliers apply to. The parameters outside the stacks have it as it is.
+double base_rate_of(const Stepped& stepped, std::size_t index, Assessment& audit) {
+  std::map<double, std::int64_t> implied;
+  std::set<double> outside;
+  std::set<double> multipliers;
+  for (const auto& [seen, wanted] : stepped.members) {
+    if (wanted->step.lr == 0) continue;
+    const double rate = seen->rates.at(index) / wanted->step.lr;
+    if (wanted->side) ++implied[rate];
+    (wanted->side ? multipliers.insert(wanted->step.lr) : outside.insert(rate));
+  }
+  if (index == 0 && !outside.empty() && !is_close(*outside.begin(), *outside.rbegin()))
+    audit.notes.push_back({Topic::uneven_outer_rates});
+  if (index == 0 && outside.empty() && multipliers.size() == 1 && *multipliers.begin() != 1)
+    audit.doubts.push_back({Topic::one_multiplier, {printable(stepped.title)}});
+  const auto votes = [&](double base) {
+    std::int64_t count = 0;
+    for (const auto& [rate, members] : implied) count += is_close(rate, base) ? members : 0;
+    return count;
+  };
+  std::vector<double> candidates(outside.rbegin(), outside.rend());
+  for (const auto& [rate, members] : implied) {
+    if (outside.empty()) candidates.push_back(rate);
+  }
+  const auto best = std::max_element(candidates.begin(), candidates.end(),
+                                     [&](double a, double b) { return votes(a) < votes(b); });
+  return best == candidates.end() ? 0 : *best;
+}
+
+/// Returns whether they are right.
+bool judge_rates(const Stepped& stepped, std::size_t index, double base, Assessment& audit) {
+  const AuditTarget& target = audit.target.value();
+  bool are_right = true;
+  for (const auto& [seen, wanted] : stepped.members) {
+    const double rate = seen->rates.at(index);
+    const double multiplier = wanted->step.lr;
+    const bool is_free = !wanted->side && multiplier == 1;
+    if (rate > 0 ? is_free || is_close(rate, base * multiplier) : multiplier == 0) continue;
+    are_right = false;
+    Finding finding{{index == 0 ? Topic::wrong_rate : Topic::stored_rate,
+                     {printable(wanted->group), rate, base, multiplier, base * multiplier}},
+                    wanted->side.value_or(target.model.sides().back())};
+    if (!target.recipe.base) finding.details = {{Topic::give_base}};
+    audit.add(finding, seen->name);
+  }
+  return are_right;
+}
+
+/// An absorbed multiplier changes a tensor's rate, so its decay must make up for that. Its sibling
+/// is a tensor of the same group that absorbs nothing.
+void judge_decay_and_epsilon(const Stepped& stepped, const AuditTarget& target, Assessment& audit) {
+  const auto label_of = [](std::string group) {
+    const std::string mark = ".absorbed";
+    return group.find(mark) == std::string::npos ? group
+                                                 : group.erase(group.find(mark), mark.size());
+  };
+  std::map<std::string, Stepped::Member> siblings;
+  for (const Stepped::Member& member : stepped.members) {
+    if (member.wanted->absorbed == 1) siblings.emplace(member.wanted->group, member);
+  }
+  std::vector<std::string> large_epsilon;
+  for (const auto& [seen, wanted] : stepped.members) {
+    const double usual = StackConstants{}.adam_epsilon[Group::matrices];
+    if (wanted->step.epsilon < 1 - check_tolerance && seen->epsilon >= usual &&
+        stepped.kind != Optimizer::muon)
+      large_epsilon.push_back(seen->name);
+    const auto sibling = siblings.find(label_of(wanted->group));
+    if (sibling == siblings.end() || !(sibling->second.seen->decay > 0) || wanted->step.decay == 0)
+      continue;
+    const double base = sibling->second.seen->decay / sibling->second.wanted->step.decay;
+    if (wanted->absorbed == 1 || is_close(seen->decay, base * wanted->step.decay) ||
+        is_close(seen->decay, base * wanted->step.l2))
+      continue;
+    audit.add(
+        {{Topic::wrong_decay, {printable(wanted->group), seen->decay, base * wanted->step.decay}},
+         wanted->side.value_or(target.model.sides().back())},
+        seen->name);
+  }
+  remark_on(audit.notes, Topic::unscaled_epsilon, large_epsilon);
+}
+
+void judge_stepped(const Stepped& stepped, const Standard& standard, Assessment& audit) {
+  const AuditTarget& target = audit.target.value();
+  const double base =
+      standard.learning_rate ? *standard.learning_rate : base_rate_of(stepped, 0, audit);
+  audit.notes.push_back(
+      {Topic::rates_checked, {printable(stepped.title), title_of(stepped.kind), base}});
+  bool are_right = judge_rates(stepped, 0, base, audit);
+  if (are_right) judge_decay_and_epsilon(stepped, target, audit);
+  std::size_t count = stepped.members.front().seen->rates.size();
+  for (const Stepped::Member& member : stepped.members)
+    count = std::min(count, member.seen->rates.size());
+  for (std::size_t index = 1; are_right && index < count; ++index) {
+    const double stored = base_rate_of(stepped, index, audit);
+    are_right = stored == 0 || judge_rates(stepped, index, stored, audit);
+  }
+  const auto slopes = predict_growth(target.model, target.recipe, stepped.kind).slope;
+  if (slopes && (*slopes)[Trained::all] > 0 && !target.recipe.base)
+    audit.notes.push_back({Topic::still_grows, {title_of(stepped.kind), (*slopes)[Trained::all]}});
+}
+
+void judge_memberships(const Observation& seen, Assessment& audit) {
+  std::map<std::string, int> memberships;
+  std::set<std::string> under_muon;
+  for (const SeenOptimizer& optimizer : seen.optimizers) {
+    for (const auto& member : optimizer.members) {
+      ++memberships[member.name];
+      if (member.kind == Optimizer::muon) under_muon.insert(member.name);
+    }
+  }
+  bool has_frozen_matrix = false;
+  const Side last = audit.target.value().model.sides().back();
+  for (const SeenTensor& tensor : seen.tensors) {
+    has_frozen_matrix |= !tensor.is_trainable && tensor.purpose == Purpose::matrix;
+    if (!tensor.is_trainable) continue;
+    if (const int count = memberships[tensor.name]; count != 1)
+      audit.add({{count == 0 ? Topic::no_group : Topic::two_groups}, last}, tensor.name);
+    if ((tensor.purpose == Purpose::embedding || tensor.purpose == Purpose::head) &&
+        under_muon.contains(tensor.name))
+      audit.add({{Topic::muon_on_table}, last}, tensor.name);
+  }
+  remark_on(has_frozen_matrix ? audit.doubts : audit.notes, Topic::frozen,
+            seen.names_where([](const SeenTensor& t) { return !t.is_trainable && t.is_in_layer; }));
+}
+
+/// Muon takes the multipliers of the Adam beside it.
+bool serves(Optimizer planned, Optimizer kind) {
+  const auto as_adam = [](Optimizer one) { return one == Optimizer::muon ? Optimizer::adam : one; };
+  return as_adam(planned) == as_adam(kind);
+}
+
+}  // namespace
+
+void judge_optimizers(const Observation& seen, const std::vector<double>& factors,
+                      const Standard& standard, Assessment& audit) {
+  const AuditTarget& target = audit.target.value();
+  const Constants constants = derive(target.model, target.recipe);
+  const std::vector<std::string> frozen =
+      seen.names_where([](const SeenTensor& t) { return !t.is_trainable; });
+  for (const SeenOptimizer& optimizer : seen.optimizers) {
+    std::set<std::optional<Optimizer>> kinds;
+    const auto kind_of = [&](const auto& one) {
+      return standard.steps_like ? standard.steps_like : one.kind;
+    };
+    for (const auto& member : optimizer.members) kinds.insert(kind_of(member));
+    for (const std::optional<Optimizer> kind : kinds) {
+      if (!kind) {
+        audit.doubts.push_back({Topic::unknown_optimizer, {named(optimizer.title)}});
+        continue;
+      }
+      if (standard.plan != nullptr && !serves(standard.plan->optimizer, *kind)) {
+        audit.add({{Topic::other_optimizer,
+                    {title_of(*kind), title_of(standard.plan->optimizer), name_of(*kind)}},
+                   target.model.sides().back()},
+                  optimizer.title);
+        continue;
+      }
+      const std::vector<ParameterPlan> plans = standard.plan != nullptr
+                                                   ? standard.plan->tensors
+                                                   : plan_steps(seen, constants, *kind, factors);
+      std::map<std::string, const ParameterPlan*> by_name;
+      for (const ParameterPlan& plan : plans) by_name[plan.name] = &plan;
+      for (const std::string& name : frozen) by_name.erase(name);
+      Stepped stepped{optimizer.title, *kind};
+      for (const auto& member : optimizer.members) {
+        if (kind_of(member) == kind && by_name.contains(member.name))
+          stepped.members.push_back({&member, by_name[member.name]});
+      }
+      if (!stepped.members.empty()) judge_stepped(stepped, standard, audit);
+    }
+  }
+  judge_memberships(seen, audit);
+}
+
+}  // namespace deepnorm

@@ -1,0 +1,44 @@
+#include "audit/observation.hpp"
+
+#include <algorithm>
+
+namespace deepnorm {
+
+bool SeenTensor::is_vector() const {
+  return std::count_if(stored_shape.begin(), stored_shape.end(), [](auto n) { return n > 1; }) < 2;
+}
+
+bool SeenTensor::is_gain() const {
+  return purpose == Purpose::norm || purpose == Purpose::temperature ||
+         purpose == Purpose::outer_norm;
+}
+
+bool SeenTensor::is_bias() const {
+  return purpose == Purpose::inner_bias || purpose == Purpose::last_bias ||
+         purpose == Purpose::shift || (purpose == Purpose::score_bias && is_vector());
+}
+
+const SeenTensor* Observation::find(const std::string& name) const {
+  const auto found = std::find_if(tensors.begin(), tensors.end(),
+                                  [&](const SeenTensor& tensor) { return tensor.name == name; });
+  return found == tensors.end() ? nullptr : &*found;
+}
+
+void remark_on(std::vector<Remark>& remarks, Topic topic, const std::vector<std::string>& names) {
+  if (!names.empty()) remarks.push_back({topic, {names}});
+}
+
+std::vector<Remark> unaccounted(const Observation& seen) {
+  std::vector<Remark> remarks;
+  remark_on(remarks, Topic::unknown_role,
+            seen.names_where([](const SeenTensor& t) { return t.purpose == Purpose::unknown; }));
+  remark_on(remarks, Topic::idle_in_layer, seen.names_where([](const SeenTensor& t) {
+    return t.purpose == Purpose::unreached && t.is_in_layer && (t.is_trainable || !t.is_vector());
+  }));
+  remark_on(remarks, Topic::unreached, seen.names_where([](const SeenTensor& t) {
+    return t.purpose == Purpose::unreached && !t.is_in_layer && !t.is_vector() && t.is_trainable;
+  }));
+  return remarks;
+}
+
+}  // namespace deepnorm

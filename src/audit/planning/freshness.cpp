@@ -1,0 +1,103 @@
+#include <algorithm>
+#include <cmath>
+
+#include "audit/planning/model_plan.hpp"
+
+namespace deepnorm {
+namespace {
+
+/// No initialization comes near this, and about half of all bit patterns are beyond it.
+constexpr double largest_sane = 1e6;
+
+bool is_huge(const Moments& moments) {
+  return !std::isfinite(moments.squares) || !(moments.largest < largest_sane);
+}
+
+bool is_planned_gain(const ParameterPlan& tensor) {
+  return tensor.role == name_of(Purpose::norm) || tensor.role == name_of(Purpose::outer_norm);
+}
+
+bool is_drawn_whole(const ParameterPlan& tensor) {
+  std::int64_t rows = 0;
+  for (const Draw& draw : tensor.draws) {
+    for (const auto [first, end] : draw.rows) rows += end - first;
+  }
+  return !tensor.draws.empty() && (!tensor.axis || rows == tensor.shape.at(*tensor.axis));
+}
+
+}  // namespace
+
+bool Look::is_junk() const { return is_huge(moments) || has_denormals; }
+
+bool has_moved(const Moments& gain, double mean) {
+  const double error = gain.deviation() / std::sqrt(static_cast<double>(gain.count));
+  return error > 0 && std::abs(mean) > 4 * error;
+}
+
+// Between independent rows of n values, a squared cosine has the mean 1/n and the variance
+// 2(n − 1)/(n²(n + 2)), and any two pairs of rows are independent.
+bool are_aligned(const std::vector<Alignment>& alignments) {
+  // Five standard errors are passed by chance once in a million models or so. One matrix counts for
+  // no more than that, and a copy for nothing.
+  constexpr double limit = 5;
+  std::set<double> scores;
+  for (const Alignment& one : alignments) {
+    if (one.rows < 2 || one.columns < 2 || !std::isfinite(one.mean_square_cosine)) continue;
+    const auto n = static_cast<double>(one.columns);
+    const auto pairs = static_cast<double>(one.rows) * static_cast<double>(one.rows - 1) / 2;
+    scores.insert((n * one.mean_square_cosine - 1) / std::sqrt(2 * (n - 1) / (n + 2) / pairs));
+  }
+  double sum = 0;
+  for (const double score : scores) sum += std::clamp(score, -limit, limit);
+  return sum > limit * std::sqrt(static_cast<double>(scores.size()));
+}
+
+void require_initialized(const ModelPlan& plan, const std::vector<Look>& looks,
+                         const std::vector<std::pair<std::string, Look>>& buffers) {
+  std::vector<std::string> names;
+  for (std::size_t i = 0; i < looks.size(); ++i) {
+    const ParameterPlan& tensor = plan.tensors.at(i);
+    if (!is_drawn_whole(tensor) &&
+        (looks[i].is_junk() || (looks[i].is_mostly_zero() && !tensor.may_be_zero)))
+      names.push_back(tensor.name);
+  }
+  for (const auto& [name, look] : buffers) {
+    if (look.is_junk() || look.is_mostly_zero()) names.push_back(name);
+  }
+  if (!names.empty()) throw Refusal({{Topic::uninitialized, {names}}});
+}
+
+void require_fresh(const ModelPlan& plan, const std::vector<Look>& looks, bool has_stepped) {
+  std::int64_t drawn = 0;
+  std::int64_t empty = 0;
+  bool has_gains = false;
+  bool has_moved_gain = false;
+  std::vector<Alignment> alignments;
+  for (std::size_t i = 0; i < looks.size(); ++i) {
+    const ParameterPlan& tensor = plan.tensors.at(i);
+    const Moments& moments = looks[i].moments;
+    const bool is_gain = is_planned_gain(tensor);
+    if (tensor.draws.empty() || (!is_gain && tensor.draws.front().deviation == 0)) continue;
+    ++drawn;
+    // Decay can leave denormals in a trained matrix, but not in a gain.
+    const bool is_blank = 10 * moments.zeros > 9 * moments.count && tensor.offset == 0;
+    if (is_huge(moments) || (is_blank && !tensor.may_be_zero) ||
+        (is_gain && looks[i].has_denormals)) {
+      ++empty;
+    } else if (is_gain) {
+      has_gains = true;
+      has_moved_gain = has_moved_gain || has_moved(moments, moments.mean() + tensor.offset);
+    } else {
+      alignments.insert(alignments.end(), looks[i].alignments.begin(), looks[i].alignments.end());
+    }
+  }
+  // The rest is then unused memory too, which can hold anything.
+  if (10 * empty > drawn || drawn == 0) return;
+  if (has_stepped || has_moved_gain || are_aligned(alignments))
+    throw Refusal({{Topic::may_be_trained}});
+  const auto can_tell = [](const Alignment& one) { return std::min(one.rows, one.columns) >= 16; };
+  if (!has_gains && std::none_of(alignments.begin(), alignments.end(), can_tell))
+    throw Refusal({{Topic::cannot_tell_trained}});
+}
+
+}  // namespace deepnorm

@@ -1,0 +1,274 @@
+#include "audit/planning/model_plan.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <tuple>
+
+#include "audit/absorption.hpp"
+#include "audit/mistakes.hpp"
+#include "support/lists.hpp"
+#include "theory/roles.hpp"
+
+namespace deepnorm {
+namespace {
+
+Group group_of(const SeenTensor& tensor) {
+  switch (tensor.purpose) {
+    case Purpose::matrix: return group_of_weight(tensor.matrix.role);
+    case Purpose::router:
+    case Purpose::score_bias: return Group::query_key;
+    case Purpose::inner_bias: return Group::inner_bias;
+    case Purpose::last_bias: return Group::last_bias;
+    case Purpose::norm:
+    case Purpose::temperature:
+    case Purpose::shift: return Group::norm;
+    default: return Group::matrices;  // Roles may be unknown only where the groups share one rate.
+  }
+}
+
+ParameterPlan step_of(const SeenTensor& tensor, std::optional<Side> side,
+                      const Constants& constants, Optimizer optimizer, double absorbed) {
+  ParameterPlan plan{.name = tensor.name,
+                     .aliases = tensor.aliases,
+                     .role = tensor.role,
+                     .shape = tensor.stored_shape,
+                     .side = side,
+                     .layer = tensor.layer,
+                     .absorbed = absorbed,
+                     .step = absorbing(optimizer, absorbed),
+                     .group = "outside"};
+  if (side) {
+    const Group group = group_of(tensor);
+    const StackConstants& own = constants[*side];
+    const double rate = own.lr_multiplier[optimizer][group];
+    // Decay is the rate times this, and so stays as it is at the base depth.
+    const double decay = rate > 0 ? 1 / rate : 0;
+    plan.step *=
+        {rate, own.adam_epsilon[group] / StackConstants{}.adam_epsilon[group], decay, decay};
+    plan.group = name_of(*side) + '.' + name_of(group);
+  }
+  const bool is_added = tensor.purpose >= Purpose::score_bias && tensor.purpose <= Purpose::shift;
+  const bool decays = !tensor.is_vector() && !is_added;
+  if (!decays) plan.step.decay = plan.step.l2 = 0;
+  plan.takes_muon = optimizer == Optimizer::muon && decays && tensor.is_in_layer &&
+                    tensor.stored_shape.size() == 2;
+  plan.group += std::string(absorbed == 1 ? "" : ".absorbed") + (plan.takes_muon ? ".muon"
+                                                                 : decays        ? ""
+                                                                                 : ".no_decay");
+  return plan;
+}
+
+bool has_sites(const Observation& seen, const Constants& constants) {
+  return std::all_of(seen.stacks.begin(), seen.stacks.end(), [&](const SeenStack& stack) {
+    for (std::size_t k = 0; k < stack.sublayers.size(); ++k) {
+      if (wanted_in(stack, k, constants[stack.side]).sites != stack.sublayers[k].residual.sites)
+        return false;
+    }
+    return true;
+  });
+}
+
+class Planner {
+ public:
+  Planner(const Observation& seen, const Recipe& recipe)
+      : seen_(seen),
+        recipe_(recipe),
+        constants_(derive(*seen.model, recipe)),
+        absorption_(absorption(seen, constants_)) {}
+
+  ModelPlan run(Optimizer optimizer, const BaseInit& base) {
+    if (!has_sites(seen_, constants_)) refuse_sites();
+    require_understood();
+    for_each_sublayer([&](const SeenSublayer& own, const Residual& wanted, const auto& need) {
+      if (need.is_met) return;
+      throw Refusal({{own.has_layer_scale ? Topic::layer_scale : Topic::cannot_absorb,
+                      {named(own.module), own.residual, recipe_.scheme.name, wanted}}});
+    });
+    plan_ = {optimizer, base, plan_steps(seen_, constants_, optimizer, absorption_.factors)};
+    for (ParameterPlan& tensor : plan_.tensors) by_name_[tensor.name] = &tensor;
+    for (const Remark& remark : unaccounted(seen_)) {
+      const bool is_unknown = remark.topic == Topic::unknown_role;
+      (is_unknown ? plan_.notes : plan_.warnings)
+          .push_back({is_unknown ? Topic::kept_values : remark.topic, remark.facts});
+    }
+    remark_on(plan_.warnings, Topic::shared_weights, seen_.names_where([](const SeenTensor& t) {
+      return t.purpose == Purpose::matrix && t.places.size() > 1;
+    }));
+    note_explicit_forward();
+    if (!seen_.saw(Aspect::weights)) return std::move(plan_);
+    for (std::size_t i = 0; i < seen_.tensors.size(); ++i)
+      add_draw(seen_.tensors[i], absorption_.factors[i]);
+    for (const SeenStack& stack : seen_.stacks) scale_input(stack);
+    for (const SeenStack& stack : seen_.stacks) tame_tied_head(stack);
+    return std::move(plan_);
+  }
+
+ private:
+  template <class Visit>
+  void for_each_sublayer(Visit visit) const {
+    for (std::size_t s = 0; s < seen_.stacks.size(); ++s) {
+      const SeenStack& stack = seen_.stacks[s];
+      for (std::size_t k = 0; k < stack.sublayers.size(); ++k)
+        visit(stack.sublayers[k], wanted_in(stack, k, constants_[stack.side]),
+              absorption_.needs[s][k]);
+    }
+  }
+
+  void refuse_sites() const {
+    std::vector<std::string> fitting;
+    for (const Scheme& scheme : built_in_schemes()) {
+      if (has_sites(seen_, derive(*seen_.model, {scheme}))) fitting.push_back(scheme.name);
+    }
+    for_each_sublayer([&](const SeenSublayer& own, const Residual& wanted, const auto&) {
+      if (own.residual.sites == wanted.sites) return;
+      std::vector<Remark> reasons{
+          {Topic::other_sites, {named(own.module), own.residual, recipe_.scheme.name, wanted}}};
+      if (!fitting.empty()) reasons.push_back({Topic::fitting_schemes, {join(fitting, ", ")}});
+      throw Refusal(reasons);
+    });
+  }
+
+  /// Refuses all that could make the scheme's numbers wrong for this model.
+  void require_understood() const {
+    const auto idle = seen_.names_where([](const SeenTensor& t) {
+      return t.purpose == Purpose::unreached && t.is_in_layer && !t.is_vector();
+    });
+    if (!idle.empty() && (absorption_.is_needed || needs_roles(constants_)))
+      throw Refusal({{Topic::idle_experts, {idle}}});
+    std::vector<Remark> reasons = seen_.doubts;
+    for (const Finding& finding : seen_.findings) reasons.push_back(finding.remark);
+    if (needs_roles(constants_)) {
+      remark_on(reasons, Topic::unknown_role, seen_.names_where([](const SeenTensor& t) {
+        return t.purpose == Purpose::unknown || t.purpose == Purpose::layer_scale;
+      }));
+      remark_on(reasons, Topic::inner_factor, seen_.inner_factors);
+    }
+    if (reasons.empty()) return;
+    reasons.insert(reasons.begin(), {Topic::not_understood});
+    throw Refusal(reasons);
+  }
+
+  void note_explicit_forward() {
+    std::vector<Residual> lines;
+    std::vector<std::string> modules;
+    for_each_sublayer([&](const SeenSublayer& own, const Residual& wanted, const auto& need) {
+      if ((need.branch == 1 && need.input == 1) ||
+          std::count(lines.begin(), lines.end(), wanted) > 0)
+        return;
+      lines.push_back(wanted);
+      modules.push_back(own.module);
+    });
+    // A multiplier that changes with the layer has a line for each, and two show the rule.
+    for (std::size_t i = 0; i < std::min<std::size_t>(lines.size(), 2); ++i)
+      plan_.notes.push_back({Topic::explicit_forward, {named(modules[i]), lines[i]}});
+  }
+
+  void add_draw(const SeenTensor& tensor, double absorbed) {
+    ParameterPlan& own = *by_name_.at(tensor.name);
+    own.may_be_zero = own.may_be_zero || Look{tensor.moments.at(0)}.is_mostly_zero();
+    if (tensor.purpose == Purpose::matrix) {
+      const double gain = constants_[tensor.side].gain_at(tensor.matrix.role, tensor.layer);
+      own.axis = tensor.axis;
+      own.draws.push_back({tensor.role, 0, absorbed * gain * plan_.base.deviation(tensor.matrix),
+                           tensor.matrix, tensor.rows});
+      MatrixSpec plain = tensor.matrix;
+      plain.query_factor = 1;
+      if (plan_.base.deviation(plain) != plan_.base.deviation(tensor.matrix))
+        add_once(plan_.notes, {Topic::scaled_query, {tensor.matrix.query_factor}});
+    } else if (tensor.is_bias()) {
+      own.draws = {{tensor.role}};
+    } else if (tensor.purpose == Purpose::norm || (tensor.is_gain() && tensor.is_in_last_norm)) {
+      set_gain(tensor, absorbed);
+    }
+  }
+
+  void set_gain(const SeenTensor& tensor, double gain) {
+    ParameterPlan& own = *by_name_.at(tensor.name);
+    own.offset = tensor.offset / tensor.slope;
+    own.draws = {{tensor.role, gain / tensor.slope - own.offset}};
+  }
+
+  [[nodiscard]] const SeenTensor* last_gain(const SeenStack& stack) const {
+    const auto found = std::find_if(seen_.tensors.begin(), seen_.tensors.end(), [&](const auto& t) {
+      return t.is_gain() && t.is_in_last_norm && t.side == stack.side;
+    });
+    return found == seen_.tensors.end() ? nullptr : &*found;
+  }
+
+  void scale_input(const SeenStack& stack) {
+    if (!stack.has_last_norm)
+      plan_.warnings.push_back({Topic::missing_last_norm, {name_of(stack.side)}});
+    if (!needs_larger_input(stack, recipe_)) return;
+    // A larger table gives larger logits, unless the last norm can make up for it.
+    const bool can_scale =
+        std::all_of(seen_.stacks.begin(), seen_.stacks.end(),
+                    [&](const auto& s) { return !s.tied_head || last_gain(s) != nullptr; });
+    if (stack.embeddings.empty() || !(stack.input_rms > 0) || !can_scale) {
+      return plan_.warnings.push_back(
+          {std::isnan(stack.input_rms) ? Topic::unknown_input : Topic::small_input,
+           {name_of(stack.side), stack.input_rms, recipe_.scheme.name}});
+    }
+    for (const std::string& name : stack.embeddings) {
+      const double rms = seen_.find(name)->moments.at(0).rms();
+      if (rms > 0) by_name_.at(name)->rms = rms / stack.input_rms;
+    }
+    plan_.notes.push_back(
+        {Topic::scaled_embedding, {stack.embeddings, 1 / stack.input_rms, recipe_.scheme.name}});
+  }
+
+  void tame_tied_head(const SeenStack& stack) {
+    std::optional<TiedLogits> logits = tied_logits(seen_, stack, recipe_);
+    if (!logits) return;
+    logits->table_rms = by_name_.at(stack.tied_head->table)->rms.value_or(logits->table_rms);
+    const double excess = logits->excess_at(1);
+    if (excess <= tolerable_excess / 2) return;
+    const SeenTensor* gain = last_gain(stack);
+    if (gain == nullptr) return plan_.warnings.push_back({Topic::untie_head, {excess}});
+    set_gain(*gain, logits->safe_gain());
+    plan_.notes.push_back({Topic::shrunk_last_norm, {named(gain->name), logits->safe_gain()}});
+  }
+
+  const Observation& seen_;
+  const Recipe& recipe_;
+  Constants constants_;
+  Absorption absorption_;
+  ModelPlan plan_;
+  std::map<std::string, ParameterPlan*> by_name_;
+};
+
+}  // namespace
+
+std::vector<ParameterPlan> plan_steps(const Observation& seen, const Constants& constants,
+                                      Optimizer optimizer, const std::vector<double>& factors) {
+  std::vector<ParameterPlan> plans;
+  for (std::size_t i = 0; i < seen.tensors.size(); ++i) {
+    const SeenTensor& tensor = seen.tensors[i];
+    std::vector<std::optional<Side>> sides;
+    for (const SeenTensor::Place& place : tensor.places)
+      add_once(sides, seen.stacks[place.stack].side);
+    if (sides.empty()) sides.emplace_back();
+    for (const std::optional<Side> side : sides) {
+      const ParameterPlan own = step_of(tensor, side, constants, optimizer, factors[i]);
+      if (plans.empty() || plans.back().name != own.name) plans.push_back(own);
+      ParameterPlan& lowest = plans.back();
+      const bool is_fused = lowest.role != own.role && tensor.axis;
+      if (std::tie(own.step.lr, own.group) < std::tie(lowest.step.lr, lowest.group)) lowest = own;
+      if (is_fused) lowest.role = "fused";
+    }
+  }
+  return plans;
+}
+
+ModelPlan make_plan(const Observation& seen, const Recipe& recipe, Optimizer optimizer,
+                    const BaseInit& base) {
+  if (!seen.model) {
+    std::vector<Remark> reasons{{Topic::not_understood}};
+    reasons.insert(reasons.end(), seen.doubts.begin(), seen.doubts.end());
+    for (const Finding& finding : seen.findings) reasons.push_back(finding.remark);
+    throw Refusal(reasons);
+  }
+  return Planner(seen, recipe).run(optimizer, base);
+}
+
+}  // namespace deepnorm

@@ -1,0 +1,57 @@
+"""Gathers all that the audit's judge reads: both modes, the weights and the optimizer."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from . import _guard
+from ._groups import IN_STEP, in_effect
+from ._observation import Document, observation
+from ._probe import learning_rates
+from ._reading import read
+from ._running import Example
+from ._stepping import kinds_of
+from ._trace import bypassed_parameters, trace
+
+#: Schedulers keep rates in the groups, and set them later.
+STORED_RATES = ("initial_lr", "max_lr", "swa_lr")
+
+
+def model_document(model: nn.Module, example: Example, weights: bool) -> Document:
+    seen = observation(model, read(trace(model, example)), measured=weights)
+    training = read(trace(model, example, training=True, gradients=True))
+    seen["training"] = observation(model, training) | {"tensors": []}
+    seen["unseen"] += ["gradients"] if training.trace.cut_off is None else []
+    bypassed = bypassed_parameters(model, example)
+    for tensor in seen["tensors"]:
+        for stack, index in tensor["places"] if tensor["name"] in bypassed else ():
+            seen["stacks"][stack]["sublayers"][index]["bypassed"] = True
+    return seen
+
+
+def optimizer_document(optimizer: Optimizer, names: Mapping[Tensor, str]) -> Document:
+    def number(value: Any) -> float | None:
+        return None if value is None else float(value)
+
+    with _guard.off():
+        kinds = kinds_of(optimizer)
+    groups = optimizer.param_groups
+    stored = [key for key in STORED_RATES if all(key in group for group in groups)]
+    return {
+        "class": type(optimizer).__name__,
+        "groups": [
+            {
+                "kind": kind,
+                "rates": [
+                    float(each) * group.get(IN_STEP, {}).get("lr", 1)
+                    for each in (rate, *(group[key] for key in stored))
+                ],
+                "eps": number(in_effect(group, "eps", optimizer.defaults)),
+                "weight_decay": number(in_effect(group, "weight_decay", optimizer.defaults)),
+                "params": [names[p] for p in group["params"] if p in names],
+            }
+            for group, kind, rate in zip(groups, kinds, learning_rates(optimizer), strict=True)
+        ],
+    }
