@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 #include <toml++/toml.h>
 
+#include <algorithm>
 #include <cmath>
 
 #include "deepnorm/error.hpp"
@@ -11,22 +12,30 @@
 namespace deepnorm {
 namespace {
 
-/// toml++ limits the nesting of brackets, but a long dotted key overflows its stack. A key lies on
-/// one line, and holds a comma only inside quotes.
-void require_short_keys(std::string_view bytes, const std::string& source) {
-  constexpr std::size_t max_dots = 2 * max_nesting;
+/// toml++ takes quadratic time over dotted keys.
+constexpr std::size_t max_toml_bytes = 150'000;
+
+/// The place of the last quote of the string that opens at `at`.
+std::size_t last_quote(std::string_view text, std::size_t at) {
+  const char quote = text[at];
+  const std::string_view marks =
+      text.substr(at, text.substr(at, 3) == std::string(3, quote) ? 3 : 1);
+  at += marks.size();
+  while (at < text.size() && !text.substr(at).starts_with(marks))
+    at += text[at] == '\\' && quote == '"' ? 2U : 1U;
+  // A string in triple quotes may end in quotes of its own.
+  return marks.size() == 1 ? at : std::min(text.find_first_not_of(quote, at), text.size()) - 1;
+}
+
+/// toml++ limits the nesting of brackets, but a long dotted key overflows its stack.
+void require_short_keys(std::string_view text, const std::string& source) {
   std::size_t dots = 0;
-  bool has_quotes = false;
-  char last = 0;
-  for (const char letter : bytes) {
-    has_quotes = letter != '\n' && (has_quotes || letter == '"' || letter == '\'');
-    if (letter == '\n' || (letter == ',' && !has_quotes)) dots = 0;
-    if (letter == '.' && last != '.' && ++dots > max_dots) {
-      throw InputError(
-          fmt::format("{} is nested more than {} levels deep, or has a line of over {} dots.",
-                      source, max_nesting, max_dots));
-    }
-    last = letter;
+  for (std::size_t at = 0; at < text.size(); ++at) {
+    const char letter = text[at];
+    if (letter == '"' || letter == '\'') at = last_quote(text, at);
+    if (letter == '#') at = std::min(text.find('\n', at), text.size());
+    if (letter == '#' || letter == '\n' || letter == ',' || letter == '=') dots = 0;
+    if (letter == '.') require_nesting(++dots, source);
   }
 }
 
@@ -53,13 +62,14 @@ nlohmann::json from_toml(const toml::node& node, std::size_t level, const std::s
 
 }  // namespace
 
-JsonField parse_toml(std::string_view bytes, const std::string& source) {
-  require_short_keys(bytes, source);
+JsonField parse_toml(std::string_view text, const std::string& source) {
+  require_config_size(text, source, "TOML", max_toml_bytes, max_toml_bytes);
+  require_short_keys(text, source);
   try {
     return JsonField(
-        {source, std::make_shared<nlohmann::json>(from_toml(toml::parse(bytes), 1, source))});
+        {source, std::make_shared<nlohmann::json>(from_toml(toml::parse(text), 1, source))});
   } catch (const toml::parse_error& error) {
-    throw InputError(fmt::format("{} is not valid TOML in UTF-8 at line {}: {}.", source,
+    throw InputError(fmt::format("{} is not valid TOML at line {}: {}.", source,
                                  error.source().begin.line,
                                  printable(error.description().substr(0, 200))));
   }
