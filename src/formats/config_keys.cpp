@@ -123,6 +123,32 @@ std::vector<ConfigKey> ConfigKeys::named(const std::vector<std::string>& names,
   return found;
 }
 
+std::vector<ConfigKey> ConfigKeys::all(
+    const std::function<bool(std::string_view)>& is_wanted) const {
+  constexpr std::size_t max_keys = 5000;
+  constexpr std::size_t longest_name = 64;
+  std::size_t seen = 0;
+  std::vector<ConfigKey> found;
+  const auto add = [&](const auto& add_inner, const JsonField& part, const std::string& prefix,
+                       int levels) -> void {
+    for (auto& [name, value] : part.members()) {
+      if (++seen > max_keys) {
+        throw InputError(fmt::format("{} has over {} keys, too many to check in an unknown family.",
+                                     document_.place(), max_keys));
+      }
+      if (name.size() > longest_name) continue;
+      ConfigKey key{prefix + printable(name), std::move(value)};
+      const bool leads_in = (section_ + '.').starts_with(key.path + '.');
+      if (!leads_in && !is_wanted(name)) continue;
+      if (key.value.is_object() && (leads_in || (levels > 1 && !is_outside(key))))
+        add_inner(add_inner, key.value, key.path + '.', leads_in ? levels : levels - 1);
+      if (!leads_in && (outer_keys_.empty() || !is_outside(key))) found.push_back(std::move(key));
+    }
+  };
+  add(add, document_, "", 3);
+  return found;
+}
+
 std::vector<ConfigKey> ConfigKeys::nearest(const std::vector<std::string>& names,
                                            std::optional<Side> side) const {
   std::vector<ConfigKey> found = named(names, side);

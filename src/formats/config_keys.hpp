@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -41,6 +42,11 @@ class ConfigKeys {
   /// The stack's own if it has any, and otherwise the shared.
   [[nodiscard]] std::vector<ConfigKey> nearest(const std::vector<std::string>& names,
                                                std::optional<Side> side) const;
+
+  /// The section's keys, down to three levels, and those on the way to it. A key whose name is not
+  /// wanted is left out with all that it holds. Throws InputError if there are too many.
+  [[nodiscard]] std::vector<ConfigKey> all(
+      const std::function<bool(std::string_view)>& is_wanted) const;
 
  private:
   /// Adds the keys at `path` under the key `scope`.

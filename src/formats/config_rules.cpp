@@ -28,7 +28,8 @@ bool meets(const ConfigKey& key, const JsonField& wanted) {
   if (value.is_object()) return false;
   if (!wanted.is_text()) return !value.is_array() && value.boolean() == wanted.boolean();
   const std::string& test = wanted.text();
-  if (test == ">1") return parse_real(value.line()).value_or(0) > 1;
+  if (test == ">1")
+    return value.is_array() ? value.items().size() > 1 : parse_real(value.line()).value_or(0) > 1;
   const std::vector<JsonField> items = value.is_array() ? value.items() : std::vector{value};
   if (items.empty() || !items.front().is_text()) return false;
   const std::string text = fold_name(items.front().text());
@@ -50,8 +51,12 @@ ConfigRules::ConfigRules(const JsonField& document)
   for (const unsigned char letter : names.front().value.text()) {
     if (letter != ' ') family_ += static_cast<char>(std::tolower(letter));
   }
+  const std::string spelled = family_;
+  const std::string key = keys_.shortened(names.front()).path;
+  if (const auto alias = families_["aliases"].optional(key + '=' + family_))
+    family_ = alias->text();
   for (const JsonField& rule : rules_) knows_family_ = knows_family_ || lists_family(rule, family_);
-  if (knows_family_) use({names.front().path, parse_json('"' + family_ + '"', "")});
+  if (knows_family_) use({names.front().path, parse_json('"' + spelled + '"', "")});
 }
 
 void ConfigRules::use(const ConfigKey& key) {

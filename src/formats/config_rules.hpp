@@ -44,7 +44,13 @@ class ConfigRules {
   /// Whether the file has a key for the setting: the stack's own, or without `side` a shared one.
   [[nodiscard]] bool has_key(std::string_view setting, std::optional<Side> side) const;
 
+  /// Throws InputError if the file has a key that bears on the setting and cannot be read.
+  /// `is_given`: whether a key that was read gives the setting. In config_stops.cpp.
+  void require_settled(std::string_view setting, Side side, bool is_given) const;
+
  private:
+  /// The stack's keys that no rule has read, or would.
+  [[nodiscard]] std::vector<ConfigKey> unread(Side side) const;
   void use(const ConfigKey& key);
   /// The keys that make the rule fit; empty if it does not.
   [[nodiscard]] std::optional<std::vector<ConfigKey>> fit(const JsonField& rule,

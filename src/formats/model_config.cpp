@@ -102,6 +102,7 @@ std::int64_t ModelConfig::layers(Arch arch, Side side) {
   const std::int64_t count = settled_by(depth_flag(side), [&]() -> std::int64_t {
     const std::optional<JsonField> field = rules_.find("layers", side, own_only);
     if (!field) return std::ssize(layer_kinds(side));
+    rules_.require_settled("layers", side, true);
     const std::int64_t depth = field->whole(1, max_layers);
     const std::int64_t listed = std::ssize(if_readable([&] { return layer_kinds(side); }));
     if (listed > 0 && listed != depth) {
@@ -133,8 +134,11 @@ Pattern ModelConfig::pattern(Arch arch, Side side) {
   }
   if (const std::string doubt = word("pattern_doubt", side, flag); !doubt.empty()) assume(doubt);
   Pattern paper = paper_pattern(arch, side);
-  if (arch == Arch::encdec && side == Side::decoder) return paper;
   return settled_by(flag, [&] {
+    if (arch == Arch::encdec && side == Side::decoder) {
+      rules_.require_settled("cross_pattern", side, false);
+      return paper;
+    }
     Pattern hybrid;
     for (const std::string& kind : layer_kinds(side)) {
       const std::optional<JsonField> branch = rules_.families()["layer_kinds"].optional(kind);
@@ -145,7 +149,9 @@ Pattern ModelConfig::pattern(Arch arch, Side side) {
       hybrid.push_back(parse_pattern(branch->text()).front());
     }
     if (!hybrid.empty()) return hybrid;
-    if (const auto named = rules_.find("pattern", side)) return parse_pattern(named->text());
+    const std::optional<JsonField> named = rules_.find("pattern", side);
+    rules_.require_settled("pattern", side, named.has_value());
+    if (named) return parse_pattern(named->text());
     if (!rules_.knows_family() && !rules_.has_key("layers", side)) {
       assume(fmt::format("the family is unknown, so a layer is taken as {} ({}).",
                          pattern_text(paper), flag));
@@ -161,6 +167,8 @@ std::optional<std::int64_t> ModelConfig::size(std::string_view setting, Side sid
     assume(doubt);
   return settled_by(flag, [&]() -> std::optional<std::int64_t> {
     const std::optional<JsonField> field = rules_.find(setting, side);
+    // A ratio may still give the feed-forward width.
+    rules_.require_settled(setting, side, field || setting == "ffn");
     if (!field) return std::nullopt;
     return field->whole(setting == "experts" ? 0 : 1,
                         setting.ends_with("ffn") ? max_ffn : max_width);
@@ -197,6 +205,7 @@ std::int64_t ModelConfig::ffn_from_width(Side side, std::int64_t width) {
   }
   if (const auto step = rules_.find("gated_ffn_rounds_down_to", side))
     return gated - gated % step->whole(1, max_ffn);
+  rules_.require_settled("ffn", side, false);
   assume_default("ffn", "4 times the width");
   return 4 * width;
 }
@@ -204,15 +213,17 @@ std::int64_t ModelConfig::ffn_from_width(Side side, std::int64_t width) {
 std::int64_t ModelConfig::ffn(Side side, std::int64_t width) {
   if (const std::string doubt = word("ffn_doubt", side, "--ffn"); !doubt.empty()) assume(doubt);
   if (const std::optional<std::int64_t> expert = expert_ffn(side)) {
+    settled_by("--ffn", [&] { rules_.require_settled("ffn", side, true); });
     const auto dense = if_readable([&] { return size("ffn", side, ""); });
     if (dense && dense != expert)
       assume(fmt::format("--ffn is an expert's, and any dense layer has {}.", *dense));
     return *expert;
   }
-  if (const std::optional<std::int64_t> given = size("ffn", side, "--ffn"))
-    return says("ffn_counts_gate", side).value_or(false) ? std::max<std::int64_t>(1, *given / 2)
-                                                         : *given;
-  return settled_by("--ffn", [&] { return ffn_from_width(side, width); });
+  const std::optional<std::int64_t> given = size("ffn", side, "--ffn");
+  const std::int64_t stated =
+      given ? *given : settled_by("--ffn", [&] { return ffn_from_width(side, width); });
+  return says("ffn_counts_gate", side).value_or(false) ? std::max<std::int64_t>(1, stated / 2)
+                                                       : stated;
 }
 
 std::optional<double> ModelConfig::init_deviation() {

@@ -24,7 +24,9 @@ std::string ModelConfig::word(std::string_view setting, std::optional<Side> side
                               std::string_view flag) {
   return settled_by(flag, [&] {
     const std::optional<JsonField> field = rules_.find(setting, side);
-    return field ? field->text() : "";
+    if (!field) return std::string();
+    // MaxText lists the gate's activation before the other matrix's.
+    return field->is_array() && !field->items().empty() ? field->items()[0].text() : field->text();
   });
 }
 
@@ -90,6 +92,8 @@ std::optional<ModelConfig::FeedForward> ModelConfig::feed_forward(Side side) {
   const std::string name = fold_name(given);
   std::optional<bool> gated = says("gated", side);
   if (name.starts_with("gated") || name.ends_with("glu")) gated = true;
+  settled_by("--activation",
+             [&] { rules_.require_settled("activation", side, gated.value_or(false)); });
   if (name.empty() && !gated.value_or(false)) return std::nullopt;
   const bool is_silu = name.empty() || holds(name, "silu") || holds(name, "swi");
   if (!gated) {

@@ -151,6 +151,10 @@ TEST_CASE("the rules for the families hold no misspelled setting") {
     for (const auto& member : rule.members()) known.push_back(member.first);
   }
   for (const JsonField& rule : rules) CHECK_NOTHROW(rule.allow_only(known));
+  for (const JsonField& row : parse_json(model_families_text(), "")["stops"].items()) {
+    CHECK_NOTHROW(row.allow_only({"about", "for", "types", "if", "why", "always", "key", "unless",
+                                  "above", "value", "plain"}));
+  }
 }
 
 TEST_CASE("training frameworks' files are read, under their own name or none") {
@@ -172,7 +176,7 @@ TEST_CASE("training frameworks' files are read, under their own name or none") {
       {"bonito.toml",
        "[model.encoder.upsample]\nd_model = 1\n[model.encoder.transformer_encoder]\ndepth = 18\n"
        "[model.encoder.transformer_encoder.layer]\nd_model = 512\nnhead = 8\n"
-       "dim_feedforward = 2_048\n",
+       "type = 'transformerencoderlayer'\ndim_feedforward = 2_048\n",
        "encoder | 18 attn,ffn 512 8 2048 post gated"}};
   for (const auto& [name, text, expected] : files) {
     CHECK(reading(text, name) == expected);
@@ -183,6 +187,104 @@ TEST_CASE("training frameworks' files are read, under their own name or none") {
                 "decoder_layers is the unresolved reference '${depth}'");
   CHECK_REFUSED(reading("decoder_layers: 2\ngpt_j_residual: ${p}", "a.yaml"), "gpt_j_residual");
   CHECK_REFUSED(reading("decoder_layers: 2\ndecoder-layers: 3", "a.yaml"), "disagree");
+}
+
+/// What `plan` reads of a decoder: "pattern width ffn heads/key heads/head size", and its traits.
+std::string planned(const std::string& yaml) {
+  const Scratch scratch;
+  ModelConfig config(scratch.write("a.yaml", yaml));
+  const Side side = Side::decoder;
+  const auto size = [&](const char* setting, const char* flag) {
+    return config.size(setting, side, flag).value_or(0);
+  };
+  const std::int64_t layers = config.layers(Arch::decoder, side);
+  const std::string pattern = pattern_text(config.pattern(Arch::decoder, side));
+  const std::int64_t width = size("width", "--width");
+  const auto branch = config.feed_forward(side);
+  return fmt::format("{} {} {} {} {}/{}/{}{}{}", layers, pattern, width, config.ffn(side, width),
+                     size("heads", "--heads"), size("kv_heads", "--kv-heads"),
+                     size("head_size", "--head-size"),
+                     branch && branch->activation == Activation::swiglu ? " gated" : "",
+                     config.says("output_norm", side).value_or(false) ? " output norm" : "");
+}
+
+TEST_CASE("the spellings of NeMo, litgpt, levanter, MaxText and Lightning are read") {
+  const std::string nemo = "model: {num_layers: 3, hidden_size: 8";
+  const std::string litgpt = "{n_layer: 3, n_embd: 8, n_head: 4, mlp_class_name: ";
+  const std::string maxtext = "{base_num_decoder_layers: 3, base_emb_dim: 8, base_mlp_dim: 20, ";
+  const std::vector<std::pair<std::string, std::string>> files{
+      {nemo + ", mcore_customization_config: {parallel_attention: true}}", "3 attn+ffn 8 32 0/0/0"},
+      {nemo + "}\nmcore_customization_config: {parallel_attention: true}", "3 attn+ffn 8 32 0/0/0"},
+      {nemo + ", mcore_customization_config: {parallel_attention: false}}",
+       "3 attn,ffn 8 32 0/0/0"},
+      {litgpt + "GemmaMLP, head_size: 6, n_query_groups: 2, intermediate_size: 20, "
+                "parallel_residual: false, post_mlp_norm: true}",
+       "3 attn,ffn 8 20 4/2/6 gated output norm"},
+      {litgpt + "GptNeoxMLP}", "3 attn+ffn 8 32 4/0/0"},
+      {"model: {type: llama, num_layers: 3, hidden_dim: 8, intermediate_dim: 20, hybrid_norm: "
+       "true}",
+       "3 attn,ffn 8 20 0/0/0 gated output norm"},
+      {"model: {type: gpt2, num_layers: 3, hidden_dim: 8, mlp_scale: 3}", "3 attn,ffn 8 24 0/0/0"},
+      {maxtext + "decoder_block: llama2, base_num_query_heads: 4, base_num_kv_heads: 2}",
+       "3 attn,ffn 8 20 4/2/128 gated"},
+      {maxtext + "decoder_block: gpt3, mlp_activations: [gelu], head_dim: 2}",
+       "3 attn,ffn 8 20 0/0/2"},
+      {maxtext + "mlp_activations: [gelu, linear], num_experts: 4, base_moe_mlp_dim: 6}",
+       "3 attn,ffn 8 6 0/0/128 gated"},
+      {"model: {class_path: my.GPT, init_args: {n_layer: 3, n_embd: 8}}", "3 attn,ffn 8 32 0/0/0"},
+      {"model: {init_args: {lr: 1, config: {n_layer: 3, n_embd: 8}}}", "3 attn,ffn 8 32 0/0/0"},
+      // OLMo's trainer and the first Qwen count gate and up together.
+      {"model: {n_layers: 3, d_model: 8, mlp_ratio: 8, activation_type: swiglu}",
+       "3 attn,ffn 8 32 0/0/0 gated"},
+      {"{model_type: qwen, num_hidden_layers: 3, hidden_size: 8, intermediate_size: 40}",
+       "3 attn,ffn 8 20 0/0/0 gated"}};
+  for (const auto& [text, expected] : files) CHECK(planned(text) == expected);
+  CHECK_REFUSED(planned(maxtext + "global_parameter_scale: 8}"), "or give -M");
+}
+
+TEST_CASE("in an unknown family, a key that bears on the answer is read or stops it") {
+  const auto with = [](const std::string& keys) {
+    return planned("model: {num_layers: 3, hidden_size: 8, " + keys + '}');
+  };
+  const std::vector<std::pair<std::string, std::string>> stops{
+      {"block: {parallelAttnMlp: true}", "--pattern"},
+      {"parallel_layers: '${p}'", "--pattern"},
+      {"transformer_block_type: novel", "--pattern"},
+      {"layer_types: [full_attention, mamba]", "--pattern"},
+      {"attention_config: [[[global, rwkv], 3]]", "--pattern"},
+      {"ssm_cfg: {}", "--pattern"},
+      {"model_type: my_rwkv", "--pattern"},
+      {"attn_only: true", "--pattern"},
+      {"macaron_style: true", "--pattern"},
+      {"num_loops: 4", "-M"},
+      {"ff_mult: 3", "--ffn"},
+      {"hidden_dim: 20", "--ffn"},
+      {"intermediate_size: 40, intermediate_includes_gate: true", "--ffn"},
+      {"intermediate_size: 40, activation_type: swiglu", "--ffn"},
+      {"intermediate_size: 40, mlp_type: llama", "--ffn"},
+      {"query_heads: 4", "--heads"},
+      {"kv_groups: 2", "--kv-heads"},
+      {"size_per_head: 6", "--head-size"},
+      {"hidden_act: gelu, ff_glu: true", "--activation"},
+      {"mlp_class_name: NovelMLP", "--activation"}};
+  for (const auto& [keys, flag] : stops) {
+    CAPTURE(keys);
+    CHECK_REFUSED(with(keys), "or give " + flag + '.');
+  }
+  for (const char* keys :
+       {"tensor_model_parallel_size: 8, sequence_parallel: true", "parallel_layers: false",
+        "layer_types: [sliding_attention, full_attention]", "num_loops: 1", "ffn_dropout: 0.1",
+        "vision: {mlp_dim: 5}", "label2id: {green mamba: 64}", "tokenizer: {type: mamba}",
+        "encoder_ff_mult: 3", "is_hybrid_model: false, mamba_state_dim: 128",
+        "model_type: gpt2, ff_mult: 3"}) {
+    CAPTURE(keys);
+    CHECK(with(keys) == "3 attn,ffn 8 32 0/0/0");
+  }
+  std::string many;
+  for (int key = 0; key < 5000; ++key) many += fmt::format("k{}: 1, ", key);
+  CHECK_REFUSED(with(many), "over 5000 keys");
+  CHECK(with("id2label: {" + many + '}') == "3 attn,ffn 8 32 0/0/0");
+  CHECK(with("ffn_dim: 24, ff_mult: 3") == "3 attn,ffn 8 24 0/0/0");
 }
 
 TEST_CASE("contradictions and repeated keys are reported, and nothing else is") {

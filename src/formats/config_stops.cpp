@@ -1,0 +1,115 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cctype>
+
+#include "deepnorm/error.hpp"
+#include "formats/config_rules.hpp"
+#include "support/numbers.hpp"
+#include "support/text.hpp"
+
+namespace deepnorm {
+namespace {
+
+using Words = std::vector<std::string>;
+
+/// "attn.useGLU" has the words attn, use and glu.
+Words words_in(std::string_view text) {
+  Words words;
+  unsigned char last = 0;
+  for (const unsigned char letter : text.substr(0, 200)) {
+    if (std::isalpha(letter)) {
+      if (!std::isalpha(last) || (std::islower(last) && std::isupper(letter))) words.emplace_back();
+      words.back() += static_cast<char>(std::tolower(letter));
+    }
+    last = letter;
+  }
+  return words;
+}
+
+bool shares(const Words& words, const Words& list) {
+  return std::find_first_of(words.begin(), words.end(), list.begin(), list.end()) != words.end();
+}
+
+Words listed(const JsonField& list) {
+  const std::vector<std::string_view> parts = split(list.text(), ' ');
+  return {parts.begin(), parts.end()};
+}
+
+/// A setting that is switched off bears on nothing. One that is a reference may be anything.
+bool is_suspect(const JsonField& value, const JsonField& row) {
+  if (value.is_null()) return false;
+  const std::string line = value.is_object() ? "" : value.line();
+  if (line.find("${") != std::string::npos) return !row.has("value");
+  if (row.has("above")) return parse_real(line).value_or(0) > row["above"].number();
+  const Words words = words_in(line);
+  if (words == Words{"false"} || words == Words{"none"} || parse_real(line) == 0) return false;
+  if (row.has("value")) return shares(words, listed(row["value"]));
+  if (!row.has("plain")) return true;
+  const Words plain = listed(row["plain"]);
+  return value.is_text() && std::any_of(words.begin(), words.end(), [&](const std::string& word) {
+           return !shares({word}, plain);
+         });
+}
+
+}  // namespace
+
+std::vector<ConfigKey> ConfigRules::unread(Side side) const {
+  std::vector<ConfigKey> read = used_;
+  // The shared names are understood, even where another key or a flag sets them aside.
+  for (const JsonField& rule : {rules_[rules_.size() - 2], rules_.back()}) {
+    for (const auto& [setting, names] : rule.members()) {
+      if (!names.is_array()) continue;
+      for (const std::optional<Side> own : {std::optional(side), std::optional<Side>()})
+        for (const ConfigKey& key : keys_.named(texts_of(names), own)) read.push_back(key);
+    }
+  }
+  Words others = listed(families_["other_parts"]);
+  others.push_back(name_of(side == Side::encoder ? Side::decoder : Side::encoder));
+  std::vector<ConfigKey> all =
+      keys_.all([&](std::string_view name) { return !shares(words_in(name), others); });
+  std::erase_if(all, [&](const ConfigKey& key) {
+    return std::ranges::count(read, key.path, &ConfigKey::path) > 0;
+  });
+  return all;
+}
+
+void ConfigRules::require_settled(std::string_view setting, Side side, bool is_given) const {
+  const auto stop = [&](const ConfigKey& key, const std::string& why) {
+    throw InputError(fmt::format("{} has {}, {}.", keys_.document().place(), key.text(), why));
+  };
+  std::vector<JsonField> rows;
+  for (const JsonField& row : families_["stops"].items()) {
+    if (!shares({std::string(setting)}, listed(row["for"]))) continue;
+    const std::optional<std::vector<ConfigKey>> evidence = fit(row, side);
+    if (!evidence) continue;
+    if (row.has("why")) stop(evidence->front(), row["why"].text());
+    if (!knows_family_ && (!is_given || row.has("always"))) rows.push_back(row);
+  }
+  if (rows.empty()) return;
+  const std::vector<ConfigKey> keys = unread(side);
+  std::vector<Words> names;
+  names.reserve(keys.size());
+  for (const ConfigKey& key : keys) names.push_back(words_in(keys_.shortened(key).path));
+  // More values than any model has layers are not read one by one.
+  int patience = 10'000;
+  for (const JsonField& row : rows) {
+    std::vector<Words> groups;
+    for (const JsonField& group : row["key"].items()) groups.push_back(listed(group));
+    const Words exceptions = row.has("unless") ? listed(row["unless"]) : Words{};
+    for (std::size_t index = 0; index < keys.size(); ++index) {
+      const ConfigKey& key = keys[index];
+      const auto has_one = [&](const Words& group) { return shares(names[index], group); };
+      if (!std::all_of(groups.begin(), groups.end(), has_one) || has_one(exceptions)) continue;
+      for (const JsonField& item :
+           key.value.is_array() ? key.value.items() : std::vector{key.value}) {
+        if (--patience > 0 && !is_suspect(item, row)) continue;
+        stop(key,
+             fmt::format("which deepnorm cannot read in an unknown family, and which may set {}",
+                         families_["subjects"][setting].text()));
+      }
+    }
+  }
+}
+
+}  // namespace deepnorm
