@@ -46,6 +46,10 @@ struct BaseInit {
   /// Reads a name such as `fairseq` or `normal:0.02`. Throws InputError.
   static BaseInit named(std::string_view name);
   [[nodiscard]] std::string name() const;
+  /// Whether it is `scale` at any shape.
+  [[nodiscard]] bool has_own_deviation() const {
+    return kind == Kind::normal || kind == Kind::gpt2;
+  }
   [[nodiscard]] double deviation(const MatrixSpec& matrix) const;
   bool operator==(const BaseInit&) const = default;
 };

@@ -9,20 +9,13 @@
 #include "support/text.hpp"
 
 namespace deepnorm {
-namespace {
-
-bool has_scale(BaseInit::Kind kind) {
-  return kind == BaseInit::Kind::normal || kind == BaseInit::Kind::gpt2;
-}
-
-}  // namespace
 
 BaseInit BaseInit::named(std::string_view name) {
   const std::size_t colon = name.find(':');
   BaseInit base{.kind = parse_name<Kind>(name.substr(0, colon), "--base-init")};
   if (colon == std::string_view::npos) return base;
   base.scale = parse_real(name.substr(colon + 1)).value_or(0);
-  if (!has_scale(base.kind) || base.scale < 1e-12 || base.scale > 1e12) {
+  if (!base.has_own_deviation() || base.scale < 1e-12 || base.scale > 1e12) {
     throw InputError(fmt::format(
         "--base-init is {}. Only normal and gpt2 take a number, their positive standard deviation, "
         "as in normal:0.02.",
@@ -32,12 +25,12 @@ BaseInit BaseInit::named(std::string_view name) {
 }
 
 std::string BaseInit::name() const {
-  return has_scale(kind) ? fmt::format("{}:{:g}", name_of(kind), scale) : name_of(kind);
+  return has_own_deviation() ? fmt::format("{}:{:g}", name_of(kind), scale) : name_of(kind);
 }
 
 double BaseInit::deviation(const MatrixSpec& matrix) const {
   // A base with a deviation of its own is left as the user gave it, and T5's has the factor.
-  if (matrix.query_factor != 1 && !has_scale(kind) && kind != Kind::t5) {
+  if (matrix.query_factor != 1 && !has_own_deviation() && kind != Kind::t5) {
     MatrixSpec plain = matrix;
     plain.query_factor = 1;
     return matrix.query_factor * deviation(plain);

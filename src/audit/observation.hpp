@@ -133,6 +133,8 @@ struct SeenTensor {
   std::vector<std::string> aliases{};
   std::optional<std::int64_t> axis{};
   std::vector<RowRange> rows{};
+  /// The axes that a matrix product sums over.
+  std::vector<std::int64_t> input_axes{};
   /// A gain acts as slope · stored + offset.
   double slope = 1;
   double offset = 0;

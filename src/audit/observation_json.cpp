@@ -130,6 +130,7 @@ SeenTensor read_tensor(const JsonField& field, const Observation& seen) {
                     .stored_shape = read_stored_shape(field["stored_shape"]),
                     .side = seen.stacks.empty() ? Side::decoder : seen.stacks.back().side,
                     .aliases = texts_of(field["aliases"]),
+                    .input_axes = read_stored_shape(field["input_axes"]),
                     .is_trainable = is_set(field, "trainable"),
                     .is_in_layer = is_set(field, "in_layer"),
                     .is_reused = is_set(field, "reused"),

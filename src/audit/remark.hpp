@@ -60,7 +60,8 @@ enum class Topic {
   // Making and applying a plan.
   other_sites, fitting_schemes, not_understood, cannot_absorb, layer_scale, idle_experts,
   kept_values, explicit_forward, scaled_embedding, shrunk_last_norm, untie_head, scaled_query,
-  missing_last_norm, may_be_trained, cannot_tell_trained, uninitialized,
+  no_width_rule, try_measured, other_transfer, own_multiplier, same_multiplier, trained_base,
+  unknown_rows, other_multiplier, missing_last_norm, may_be_trained, cannot_tell_trained, uninitialized,
   // clang-format on
 };
 

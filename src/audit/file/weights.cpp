@@ -209,7 +209,7 @@ Assessment assess_files(const std::vector<std::string>& paths, const AuditOption
     by_name[tensor.name.substr(options.prefix.size())] = &tensor;
   std::map<std::string, const StoredTensor*> spare = by_name;
   std::vector<std::string> missing;
-  Finding misshapen{{Topic::wrong_shape}, standard.target->model.sides().back()};
+  Finding misshapen{{Topic::wrong_shape}, seen.tensors.back().side};
   std::vector<Moments> by_row;
   for (std::size_t i = 0; i < seen.tensors.size(); ++i) {
     SeenTensor& tensor = seen.tensors[i];

@@ -36,7 +36,7 @@ Form planned_form(const Observation& seen, const ModelPlan& plan, const Constant
     form.factors[i] = form.sizes[i] = own.absorbed;
     for (const Draw& draw : own.draws) {
       if (tensor.is_gain()) form.sizes[i] = tensor.slope * draw.mean + tensor.offset;
-      if (tensor.purpose != Purpose::matrix || draw.rows != tensor.rows) continue;
+      if (tensor.purpose != Purpose::matrix || (own.axis && draw.rows != tensor.rows)) continue;
       const double gain = gain_in(constants[tensor.side], tensor.matrix.role, tensor.layer);
       const double size = draw.deviation / gain / plan.base.deviation(tensor.matrix);
       form.sizes[i] = size > 0 && std::isfinite(size) ? size : 1;
@@ -107,10 +107,7 @@ void add_doubts(const Observation& seen, const Standard& standard, Assessment& a
     // A file's own reasons for doubt name its unplaced matrices already.
     if (seen.saw(Aspect::forward) || seen.doubts.empty()) audit.doubts.push_back(remark);
   }
-  if (!seen.saw(Aspect::forward)) {
-    if (!seen.saw(Aspect::weights)) audit.doubts.push_back({Topic::unseen_forward});
-    return;
-  }
+  if (!seen.saw(Aspect::forward)) return;
   if (!seen.saw(Aspect::gradients)) audit.doubts.push_back({Topic::unseen_gradients});
   if (needs_roles(derive(target.model, target.recipe))) {
     remark_on(audit.doubts, Topic::inner_factor, seen.inner_factors);
@@ -138,7 +135,7 @@ bool is_not_finite(const Finding& finding) {
 }
 
 /// Training changes the weights' scale, so only NaN and infinity still count.
-void settle_weights(const Observation& seen, Assessment& audit) {
+void settle_weights(const Observation& seen, bool is_relative, Assessment& audit) {
   if (audit.looks_trained) {
     std::erase_if(audit.findings, [](const Finding& one) { return !is_not_finite(one); });
     audit.doubts.push_back({Topic::looks_trained});
@@ -148,11 +145,36 @@ void settle_weights(const Observation& seen, Assessment& audit) {
     return role.tolerance > widest_useful_margin;
   };
   if (seen.saw(Aspect::weights) &&
-      ((audit.target && audit.roles.empty() && audit.findings.empty()) ||
+      ((audit.target && !is_relative && audit.roles.empty() && audit.findings.empty()) ||
        std::any_of(audit.roles.begin(), audit.roles.end(), too_wide)))
     audit.doubts.push_back({Topic::too_few_values});
   if (seen.saw(Aspect::forward) && !audit.findings.empty())
     audit.notes.push_back({Topic::apply_redraws});
+}
+
+/// A plan that is relative to a tuned model holds it to the plan's own numbers, and to no scheme.
+Observation as_planned(Observation seen, const ModelPlan& plan) {
+  std::set<std::string> drawn;
+  for (const ParameterPlan& tensor : plan.tensors) {
+    if (!tensor.draws.empty()) drawn.insert(tensor.name);
+  }
+  for (SeenTensor& tensor : seen.tensors) {
+    const bool is_table = tensor.purpose == Purpose::embedding || tensor.purpose == Purpose::head;
+    if (!drawn.contains(tensor.name) && !is_table) tensor.purpose = Purpose::outside;
+  }
+  std::erase_if(seen.doubts, [](const Remark& doubt) {
+    return doubt.topic >= Topic::no_stack && doubt.topic != Topic::no_gradient;
+  });
+  for (const SeenStack& stack : seen.stacks) {
+    const std::optional<double> planned = plan.branch_over_alpha[stack.side];
+    if (!planned || stack.sublayers.empty()) continue;
+    const SeenSublayer& top = stack.sublayers.back();
+    const double own = top.residual.branch / top.residual.alpha;
+    if (!std::isnan(own) && !top.has_layer_scale && !is_close(own, *planned))
+      seen.findings.push_back(
+          {{Topic::other_multiplier, {own, *planned}}, stack.side, {top.module}});
+  }
+  return seen;
 }
 
 }  // namespace
@@ -165,7 +187,10 @@ void Assessment::add(Finding finding, const std::string& name) {
   if (known->tensors.empty() || known->tensors.back() != name) known->tensors.push_back(name);
 }
 
-Assessment judge(const Observation& seen, const Standard& standard) {
+Assessment judge(const Observation& whole, const Standard& standard) {
+  const bool is_relative = standard.plan != nullptr && standard.plan->is_relative;
+  const Observation planned = is_relative ? as_planned(whole, *standard.plan) : Observation{};
+  const Observation& seen = is_relative ? planned : whole;
   Assessment audit{{.target = standard.target}, {}, seen.doubts, seen.notes, seen.unseen};
   audit.found = seen.model.value_or(Model{});
   audit.depth_is_sure = seen.depth_is_sure && standard.target;
@@ -175,17 +200,20 @@ Assessment judge(const Observation& seen, const Standard& standard) {
   } else {
     audit = with_weights(audit, seen, form, standard);
   }
-  settle_weights(seen, audit);
+  settle_weights(seen, is_relative, audit);
   for (const Finding& finding : seen.findings) {
     if (!audit.looks_trained || seen.saw(Aspect::forward) || is_not_finite(finding))
       audit.findings.insert(audit.findings.begin(), finding);
   }
   if (!seen.output_is_finite) audit.add({{Topic::output_not_finite}, Side::decoder}, "the output");
-  if (standard.target) {
+  if (!seen.saw(Aspect::forward) && !seen.saw(Aspect::weights))
+    audit.doubts.push_back({Topic::unseen_forward});
+  if (standard.target && !is_relative) {
     add_doubts(seen, standard, audit);
     if (seen.saw(Aspect::forward)) judge_forward(seen, form.held, audit);
-    if (seen.saw(Aspect::optimizer)) judge_optimizers(seen, form.factors, standard, audit);
   }
+  if (seen.saw(Aspect::optimizer) && (standard.target || is_relative))
+    judge_optimizers(whole, form.factors, standard, audit);
   // Without the depth, the base is a guess too, and with it what counts as unscaled.
   const bool fails = std::any_of(audit.findings.begin(), audit.findings.end(), [](const auto& one) {
     return one.remark.topic != Topic::unscaled_at_any_depth;

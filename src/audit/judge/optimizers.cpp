@@ -17,8 +17,14 @@ struct Stepped {
   };
   std::string title;
   Optimizer kind{};
+  /// The user gave the audit neither a plan nor a base depth.
+  bool may_lack_base = false;
   std::vector<Member> members{};
 };
+
+Side last_side(const Assessment& audit) {
+  return audit.target ? audit.target->model.sides().back() : Side::decoder;
+}
 
 /// The rate that the multipliers apply to. The parameters outside the stacks have it as it is.
 double base_rate_of(const Stepped& stepped, std::size_t index, Assessment& audit) {
@@ -51,7 +57,6 @@ double base_rate_of(const Stepped& stepped, std::size_t index, Assessment& audit
 
 /// Returns whether they are right.
 bool judge_rates(const Stepped& stepped, std::size_t index, double base, Assessment& audit) {
-  const AuditTarget& target = audit.target.value();
   bool are_right = true;
   for (const auto& [seen, wanted] : stepped.members) {
     const double rate = seen->rates.at(index);
@@ -61,8 +66,8 @@ bool judge_rates(const Stepped& stepped, std::size_t index, double base, Assessm
     are_right = false;
     Finding finding{{index == 0 ? Topic::wrong_rate : Topic::stored_rate,
                      {printable(wanted->group), rate, base, multiplier, base * multiplier}},
-                    wanted->side.value_or(target.model.sides().back())};
-    if (!target.recipe.base) finding.details = {{Topic::give_base}};
+                    wanted->side.value_or(last_side(audit))};
+    if (stepped.may_lack_base) finding.details = {{Topic::give_base}};
     audit.add(finding, seen->name);
   }
   return are_right;
@@ -70,7 +75,7 @@ bool judge_rates(const Stepped& stepped, std::size_t index, double base, Assessm
 
 /// An absorbed multiplier changes a tensor's rate, so its decay must make up for that. Its sibling
 /// is a tensor of the same group that absorbs nothing.
-void judge_decay_and_epsilon(const Stepped& stepped, const AuditTarget& target, Assessment& audit) {
+void judge_decay_and_epsilon(const Stepped& stepped, Assessment& audit) {
   const auto label_of = [](std::string group) {
     const std::string mark = ".absorbed";
     return group.find(mark) == std::string::npos ? group
@@ -95,20 +100,19 @@ void judge_decay_and_epsilon(const Stepped& stepped, const AuditTarget& target, 
       continue;
     audit.add(
         {{Topic::wrong_decay, {printable(wanted->group), seen->decay, base * wanted->step.decay}},
-         wanted->side.value_or(target.model.sides().back())},
+         wanted->side.value_or(last_side(audit))},
         seen->name);
   }
   remark_on(audit.notes, Topic::unscaled_epsilon, large_epsilon);
 }
 
 void judge_stepped(const Stepped& stepped, const Standard& standard, Assessment& audit) {
-  const AuditTarget& target = audit.target.value();
   const double base =
       standard.learning_rate ? *standard.learning_rate : base_rate_of(stepped, 0, audit);
   audit.notes.push_back(
       {Topic::rates_checked, {printable(stepped.title), title_of(stepped.kind), base}});
   bool are_right = judge_rates(stepped, 0, base, audit);
-  if (are_right) judge_decay_and_epsilon(stepped, target, audit);
+  if (are_right) judge_decay_and_epsilon(stepped, audit);
   std::size_t count = stepped.members.front().seen->rates.size();
   for (const Stepped::Member& member : stepped.members)
     count = std::min(count, member.seen->rates.size());
@@ -116,6 +120,8 @@ void judge_stepped(const Stepped& stepped, const Standard& standard, Assessment&
     const double stored = base_rate_of(stepped, index, audit);
     are_right = stored == 0 || judge_rates(stepped, index, stored, audit);
   }
+  if (!audit.target || (standard.plan != nullptr && standard.plan->is_relative)) return;
+  const AuditTarget& target = *audit.target;
   const auto slopes = predict_growth(target.model, target.recipe, stepped.kind).slope;
   if (slopes && (*slopes)[Trained::all] > 0 && !target.recipe.base)
     audit.notes.push_back({Topic::still_grows, {title_of(stepped.kind), (*slopes)[Trained::all]}});
@@ -131,7 +137,7 @@ void judge_memberships(const Observation& seen, Assessment& audit) {
     }
   }
   bool has_frozen_matrix = false;
-  const Side last = audit.target.value().model.sides().back();
+  const Side last = last_side(audit);
   for (const SeenTensor& tensor : seen.tensors) {
     has_frozen_matrix |= !tensor.is_trainable && tensor.purpose == Purpose::matrix;
     if (!tensor.is_trainable) continue;
@@ -155,8 +161,6 @@ bool serves(Optimizer planned, Optimizer kind) {
 
 void judge_optimizers(const Observation& seen, const std::vector<double>& factors,
                       const Standard& standard, Assessment& audit) {
-  const AuditTarget& target = audit.target.value();
-  const Constants constants = derive(target.model, target.recipe);
   const std::vector<std::string> frozen =
       seen.names_where([](const SeenTensor& t) { return !t.is_trainable; });
   for (const SeenOptimizer& optimizer : seen.optimizers) {
@@ -173,17 +177,19 @@ void judge_optimizers(const Observation& seen, const std::vector<double>& factor
       if (standard.plan != nullptr && !serves(standard.plan->optimizer, *kind)) {
         audit.add({{Topic::other_optimizer,
                     {title_of(*kind), title_of(standard.plan->optimizer), name_of(*kind)}},
-                   target.model.sides().back()},
+                   last_side(audit)},
                   optimizer.title);
         continue;
       }
-      const std::vector<ParameterPlan> plans = standard.plan != nullptr
-                                                   ? standard.plan->tensors
-                                                   : plan_steps(seen, constants, *kind, factors);
+      const std::vector<ParameterPlan> plans =
+          standard.plan != nullptr
+              ? standard.plan->tensors
+              : plan_steps(seen, derive(audit.target->model, audit.target->recipe), *kind, factors);
       std::map<std::string, const ParameterPlan*> by_name;
       for (const ParameterPlan& plan : plans) by_name[plan.name] = &plan;
       for (const std::string& name : frozen) by_name.erase(name);
-      Stepped stepped{optimizer.title, *kind};
+      Stepped stepped{optimizer.title, *kind,
+                      standard.plan == nullptr && !audit.target->recipe.base};
       for (const auto& member : optimizer.members) {
         if (kind_of(member) == kind && by_name.contains(member.name))
           stepped.members.push_back({&member, by_name[member.name]});

@@ -5,6 +5,7 @@
 
 #include "audit/observation.hpp"
 #include "formats/json.hpp"
+#include "theory/width.hpp"
 
 namespace deepnorm {
 
@@ -53,6 +54,12 @@ struct ModelPlan {
   std::vector<std::string> buffers{};
   std::vector<Remark> notes{};
   std::vector<Remark> warnings{};
+  /// Its numbers are relative to a tuned model's, and it makes no claim that a scheme's form holds.
+  bool is_relative = false;
+  /// For such a plan, the b/α that each stack's forward pass was taken to have.
+  PerSide<std::optional<double>> branch_over_alpha{};
+  /// Empty unless the multipliers depend on it.
+  std::optional<MuonScaling> muon{};
 };
 
 /// Each parameter with its multipliers, and no values yet. `factors` are an Absorption's. One with
@@ -68,7 +75,8 @@ ModelPlan make_plan(const Observation& seen, const Recipe& recipe, Optimizer opt
 Json model_plan_json(const ModelPlan& plan);
 ModelPlan read_model_plan(const JsonField& document);
 /// The plan's tensors as an observation, for weights or an optimizer that are known only by name.
-Observation observation_of(const ModelPlan& plan, const JsonField& document, const Model& model);
+Observation observation_of(const ModelPlan& plan, const JsonField& document,
+                           const std::optional<Model>& model);
 
 // freshness.cpp.
 

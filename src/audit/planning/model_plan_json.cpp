@@ -105,6 +105,10 @@ Json model_plan_json(const ModelPlan& plan) {
   });
   return {{"optimizer", name_of(plan.optimizer)},
           {"base_init", plan.base.name()},
+          {"relative", plan.is_relative},
+          {"branch_over_alpha", plan.branch_over_alpha.values},
+          {"muon_scaling",
+           plan.muon && plan.optimizer == Optimizer::muon ? Json(name_of(*plan.muon)) : Json()},
           {"tensors", tensors},
           {"buffers", plan.buffers}};
 }
@@ -123,7 +127,13 @@ ModelPlan read_model_plan(const JsonField& document) {
   }
   ModelPlan plan{.optimizer = document["optimizer"].choice<Optimizer>(),
                  .base = BaseInit::named(document["base_init"].text()),
-                 .buffers = texts_of(document["buffers"])};
+                 .buffers = texts_of(document["buffers"]),
+                 .is_relative = document["relative"].boolean()};
+  if (const auto muon = document.optional("muon_scaling")) plan.muon = muon->choice<MuonScaling>();
+  const std::vector<JsonField> shares = document["branch_over_alpha"].items();
+  for (std::size_t i = 0; i < std::min<std::size_t>(shares.size(), 2); ++i) {
+    if (!shares[i].is_null()) plan.branch_over_alpha.values.at(i) = shares[i].number();
+  }
   std::set<std::string> names;
   for (const JsonField& field : document["tensors"].items()) {
     plan.tensors.push_back(read_parameter(field));
@@ -133,15 +143,17 @@ ModelPlan read_model_plan(const JsonField& document) {
   return plan;
 }
 
-Observation observation_of(const ModelPlan& plan, const JsonField& document, const Model& model) {
+Observation observation_of(const ModelPlan& plan, const JsonField& document,
+                           const std::optional<Model>& model) {
   Observation seen{.unseen = {Aspect::forward, Aspect::weights, Aspect::optimizer}, .model = model};
   const std::vector<JsonField> fields = document["tensors"].items();
   for (std::size_t i = 0; i < fields.size(); ++i) {
     const ParameterPlan& own = plan.tensors.at(i);
-    if (own.side && !model.stacks[*own.side]) fields[i]["stack"].refuse("a stack of the plan's");
+    if (own.side && !(model && model->stacks[*own.side]))
+      fields[i]["stack"].refuse("a stack of the plan's");
     SeenTensor tensor{.name = own.name,
                       .stored_shape = own.shape,
-                      .side = own.side.value_or(model.sides().back()),
+                      .side = own.side.value_or(model ? model->sides().back() : Side::decoder),
                       .layer = own.layer,
                       .aliases = own.aliases,
                       .axis = own.axis,

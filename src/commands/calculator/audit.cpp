@@ -96,17 +96,21 @@ struct AuditHandler {
 
 }  // namespace
 
-SavedPlan::SavedPlan(const JsonField& document) : plan(read_model_plan(document)) {
+SavedPlan::SavedPlan(const JsonField& document)
+    : plan(read_model_plan(document)), title(printable(document["scheme"].text())) {
+  Model model;
   for (const Side side : both_sides) {
     if (const auto stack = document.optional(name_of(side))) {
-      target.model.stacks[side] = {
-          parse_pattern((*stack)["pattern"].text()),
-          document[side == Side::encoder ? "N" : "M"].whole(1, max_layers)};
+      model.stacks[side] = {parse_pattern((*stack)["pattern"].text()),
+                            document[side == Side::encoder ? "N" : "M"].whole(1, max_layers)};
     }
   }
-  target.model.validate();
-  target.recipe = read_saved_recipe(document["recipe"], target.model);
-  seen = observation_of(plan, document, target.model);
+  if (!plan.is_relative || !model.sides().empty()) {
+    model.validate();
+    target = {model, read_saved_recipe(document["recipe"], model)};
+    if (plan.is_relative) target->recipe.scheme.name = title;
+  }
+  seen = observation_of(plan, document, target ? std::optional(model) : std::nullopt);
 }
 
 Command audit_command() {

@@ -13,7 +13,10 @@ struct SavedPlan {
   explicit SavedPlan(const JsonField& document);
 
   ModelPlan plan;
-  AuditTarget target{};
+  /// The scheme, or `own` or `measured`.
+  std::string title;
+  /// Empty for measured multipliers, which need no stack.
+  std::optional<AuditTarget> target{};
   /// Its tensors, of which nothing is seen yet.
   Observation seen{};
 };

@@ -4,8 +4,10 @@
 
 #include <algorithm>
 
+#include "audit/planning/transfer.hpp"
 #include "commands/calculator/handlers.hpp"
 #include "formats/files.hpp"
+#include "formats/scheme_json.hpp"
 #include "support/table.hpp"
 
 namespace deepnorm {
@@ -40,11 +42,10 @@ Look read_look(const JsonField& field) {
 }
 
 /// A plan's first line, its table, and its notes.
-std::string saved_plan_text(const ModelPlan& plan, const AuditTarget& target, const char* verb,
+std::string saved_plan_text(const ModelPlan& plan, const std::string& title, const char* verb,
                             const std::vector<std::string>& notes) {
-  std::string text =
-      fmt::format("{} is {} for {}: {}\n\n{}\n", target.recipe.scheme.name, verb,
-                  title_of(plan.optimizer), title_of(target.model), model_plan_table(plan));
+  std::string text = fmt::format("The plan is {}: {}, for {}\n\n{}\n", verb, title,
+                                 title_of(plan.optimizer), model_plan_table(plan));
   for (const std::string& note : notes) {
     for (const std::string_view line : split(note, '\n'))
       text += wrapped((line.starts_with("x = ") ? "    " : "") + printable(line));
@@ -60,33 +61,112 @@ struct InspectHandler {
   }
 };
 
+Report plan_report(Arguments& arguments, const ModelPlan& plan, Json json) {
+  const std::vector<std::string> notes = worded(plan.notes, Dialect::keywords);
+  for (const std::string& warning : worded(plan.warnings, Dialect::keywords)) {
+    arguments.say("warning", warning);
+    json["warnings"].push_back(warning);
+  }
+  json.update({{"command", "torch.plan"}, {"notes", notes}});
+  json.update(model_plan_json(plan));
+  return Draft{saved_plan_text(plan, json["scheme"], "made", notes), json}.finish();
+}
+
 struct ModelPlanHandler {
   std::optional<BaseInit> base{};
-  Optimizer optimizer = Optimizer::adam;
+  std::optional<std::int64_t> base_width{};
+  TransferRule rule{};
+  bool is_own = false;
 
   Table table() {
     return deferred_recipe_settings() +
            Table{{base_init_option(base, ""),
-                  option("--optimizer", optimizer, choice<Optimizer>(), "")}};
+                  option("--optimizer", rule.optimizer, choice<Optimizer>(), ""),
+                  option("--base-width", base_width, whole("", 1, max_width), ""),
+                  option("--muon-scaling", rule.muon, choice<MuonScaling>(), ""),
+                  option("--own", is_own, on_or_off(), ""),
+                  option("--applied", rule.is_base_applied, on_or_off(), "")}};
   }
 
-  Report run(Arguments& arguments) const {
+  /// The observation is of the base.
+  Transfer from_base(Arguments& arguments, const Observation& seen, const JsonField& target) {
+    if (const std::string more = arguments.words_without(
+            {"--scheme", "--own", "--optimizer", "--muon-scaling", "--applied"});
+        !more.empty())
+      throw InputError("the base settles the sizes and the initial values. Leave out" +
+                       printable(more) + '.');
+    if (!is_own) {
+      rule.scheme = arguments.has("--scheme") ? load_scheme(*arguments.text("--scheme"))
+                                              : default_transfer_scheme(seen);
+    }
+    return transfer(seen, read_target_model(target), rule);
+  }
+
+  /// The observation is of the model itself.
+  Transfer from_sizes(Arguments& arguments, const Observation& seen, Recipe& recipe) {
+    if (!seen.model) make_plan(seen, recipe, rule.optimizer, {});  // It refuses, and says why.
+    recipe = recipe_for(arguments, *seen.model);
+    const double ratio = static_cast<double>(seen.stacks.back().width) /
+                         static_cast<double>(base_width.value_or(seen.stacks.back().width));
+    if (is_own)
+      return {transfer(seen, recipe.base.value_or(*seen.model), ratio, rule), *seen.model};
+    rule.scheme = recipe.scheme;
+    ModelPlan plan = make_plan(seen, recipe, rule.optimizer, base.value_or(BaseInit{}));
+    widen(plan, seen, ratio, rule);
+    return {plan, *seen.model};
+  }
+
+  Report run(Arguments& arguments) {
     const JsonField document = arguments.document();
     const Observation seen = read_observation(document);
-    const Recipe recipe = seen.model ? recipe_for(arguments, *seen.model) : Recipe{};
-    ModelPlan plan = unless_refused(
-        [&] { return make_plan(seen, recipe, optimizer, base.value_or(BaseInit{})); });
+    const std::optional<JsonField> target = document.optional("target");
+    Recipe recipe;
+    auto [plan, model] = unless_refused([&] {
+      return target ? from_base(arguments, seen, *target) : from_sizes(arguments, seen, recipe);
+    });
     for (const auto& [name, moments] : document["buffers"].members()) {
       const Look look{read_moments(moments)};
       if (!look.is_junk() && !look.is_mostly_zero()) plan.buffers.push_back(name);
     }
-    Json json = answer_json({*seen.model, recipe, derive(*seen.model, recipe), optimizer});
-    const std::vector<std::string> notes = worded(plan.notes, Dialect::keywords);
-    json.update({{"command", "torch.plan"}, {"recipe", recipe_json(recipe)}, {"notes", notes}});
-    json["warnings"] =
-        warn_about(arguments, *seen.model, recipe, worded(plan.warnings, Dialect::keywords));
-    json.update(model_plan_json(plan));
-    return Draft{saved_plan_text(plan, {*seen.model, recipe}, "planned", notes), json}.finish();
+    Json json;
+    if (plan.is_relative) {
+      json = calculator_json(model, {{rule.scheme ? rule.scheme->name : "own"}});
+      for (const Side side : model.sides())
+        json[name_of(side)] = {{"pattern", pattern_text(model.stack(side).pattern)}};
+      json.update({{"recipe", recipe_json({scheme_named("preln")})}, {"warnings", Json::array()}});
+    } else {
+      json = answer_json({model, recipe, derive(model, recipe), rule.optimizer});
+      json.update(
+          {{"recipe", recipe_json(recipe)}, {"warnings", warn_about(arguments, model, recipe)}});
+    }
+    return plan_report(arguments, plan, json);
+  }
+};
+
+/// Each kind's multiplier comes from a ladder, so nothing needs to be known of the model.
+struct MeasuredPlanHandler {
+  Optimizer optimizer = Optimizer::adam;
+
+  Table table() { return {{option("--optimizer", optimizer, choice<Optimizer>(), "")}}; }
+
+  Report run(Arguments& arguments) const {
+    ModelPlan plan{.optimizer = optimizer, .is_relative = true};
+    for (const JsonField& field : arguments.document()["tensors"].items()) {
+      const double rate = field["lr_multiplier"].number();
+      const double decay = field["decays"].boolean() ? 1 / rate : 0;
+      plan.tensors.push_back(
+          {.name = field["name"].text(),
+           .aliases = texts_of(field["aliases"]),
+           .role = name_of(Purpose::outside),
+           .shape = read_stored_shape(field["shape"]),
+           .step = {rate, 1, decay, decay},
+           .group = field["kind"].text() + (decay == 0 ? ".no_decay" : ""),
+           .takes_muon = optimizer == Optimizer::muon && field["hidden"].boolean(),
+           .may_be_zero = true});
+    }
+    return plan_report(
+        arguments, plan,
+        {{"schema", json_schema}, {"scheme", "measured"}, {"warnings", Json::array()}});
   }
 };
 
@@ -131,7 +211,7 @@ struct ApplyHandler {
         factors[tensor.name] = *tensor.rms / looks[i].moments.rms();
     }
     const std::string text =
-        saved_plan_text(saved.plan, saved.target, "applied", texts_of(document["plan"]["notes"]));
+        saved_plan_text(saved.plan, saved.title, "applied", texts_of(document["plan"]["notes"]));
     arguments.say("note", text.substr(0, text.find_last_not_of('\n') + 1));
     return Draft{text, {{"factors", factors}}}.finish();
   }
@@ -165,14 +245,13 @@ struct ModelAuditHandler {
     if (const auto plan = document.optional("plan")) standard.plan = &saved.emplace(*plan).plan;
     const Observation seen =
         document.has("stacks") ? read_observation(document) : by_name(document, saved.value().seen);
-    if (saved && seen.model && *seen.model != saved->target.model) {
+    if (saved && !saved->plan.is_relative && seen.model && *seen.model != saved->target->model) {
       throw InputError(fmt::format("the plan is for another model ({}) than this one runs as ({}).",
-                                   title_of(saved->target.model), title_of(*seen.model)));
+                                   title_of(saved->target->model), title_of(*seen.model)));
     }
-    if (seen.model) {
-      standard.target =
-          saved ? saved->target : AuditTarget{*seen.model, recipe_for(arguments, *seen.model)};
-    }
+    if (seen.model && !saved) standard.target = {*seen.model, recipe_for(arguments, *seen.model)};
+    if (seen.model && saved) standard.target = saved->target;
+    if (standard.target && seen.saw(Aspect::forward)) standard.target->model = *seen.model;
     Draft draft = audit_report(judge(seen, standard), standard.strict, Dialect::keywords);
     draft.json["warnings"] = Json::array();
     return draft.finish();
@@ -187,6 +266,7 @@ std::vector<Command> traced_commands() {
   };
   return {with_handler(InspectHandler{}, called("inspect")),
           with_handler(ModelPlanHandler{}, called("plan")),
+          with_handler(MeasuredPlanHandler{}, called("measured")),
           with_handler(LoadHandler{}, called("load")),
           with_handler(ApplyHandler{}, called("apply")),
           with_handler(ModelAuditHandler{}, called("audit"))};

@@ -447,6 +447,34 @@ Phrase phrase_of(Topic topic) {
       return {
           "Attention does not divide its logits by the root of the head size, so the queries are "
           "drawn {0:.3g} times as large."};
+    case no_width_rule:
+      return {
+          "there is no rule in width for {0}. Use Adam or Muon, or measure the multipliers with "
+          "verify and give plan its result as reach."};
+    case try_measured:
+      return {"For a block with no known roles, give plan the result of verify as reach."};
+    case other_transfer:
+      return {"the base's norms are not where {0} has them. Leave the scheme out, or use {1}."};
+    case own_multiplier:
+      return {
+          "{0} is {1:.4g} in the base and {2:.4g} in the model, and is taken to be the forward "
+          "pass's own multiplier. audit checks that."};
+    case same_multiplier:
+      return {
+          "The base computes {0}, and the model is taken to have the same multipliers. audit "
+          "checks that."};
+    case trained_base:
+      return {
+          "the base's weights look trained, and this rule starts from its initial values. Give a "
+          "fresh base, or scheme='own'."};
+    case unknown_rows:
+      return {
+          "the roles in {0} need different values, and its shape does not show their rows. Give "
+          "base_layers and base_width in place of base, so that the model itself is run."};
+    case other_multiplier:
+      return {"The branch multiplier over alpha is {0:.4g}, and the plan took it to be {1:.4g}.",
+              "wrong_multiplier",
+              "Make the plan with base_layers and base_width, so that the model itself is run."};
     case missing_last_norm:
       return {
           "the {0} does not end with a norm. Add one after its last layer, unless the module "

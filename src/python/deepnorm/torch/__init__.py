@@ -78,6 +78,8 @@ def plan(model: nn.Module, example: Example, **settings: Any) -> Result:
 
     `scheme` is "deepnorm" unless it is given. `base_layers` is a depth at which your learning rate
     works. `optimizer` is adam, sgd, lamb or muon. `base_init` names a base other than Xavier.
+    `base` is a tuned model of the same code. Only it is run, and every number is relative to it.
+    `reach` is a result of `verify`, whose measured multipliers the plan then takes.
     Raises InputError, with the line of `forward` to write, if the scheme does not fit the model.
     """
     return _plan.made(model, example, settings)
@@ -118,6 +120,7 @@ def optimizer(
     own, model = _plan.loaded(plan), unwrapped(model)
     groups = _groups.groups_of(_plan.parameters_of(model, own), own)
     options["lr"] = lr
+    _groups.set_muon_scaling(cls, own["muon_scaling"], options)
     built = _groups.multiplying_optimizer(cls, groups, own["optimizer"], steps_like, options)
     _guard.watch(model, own)
     return built
@@ -216,7 +219,7 @@ def audit(
     names: dict[torch.Tensor, str] = {parameter: name for name, parameter in parameters.items()}
     optimizers = [] if optimizer is None else listed(optimizer)
     seen["optimizers"] = [_audit.optimizer_document(each, names) for each in optimizers]
-    is_applied = any(tensor["absorbed"] != 1 for tensor in _guard.planned(model).values())
+    is_applied = _guard.has_absorbed(model)
     settings |= {"strict": strict, "lr": lr, "steps_like": steps_like, "applied": is_applied}
     return call("torch.audit", settings, (), seen | {"plan": own})
 

@@ -168,6 +168,17 @@ def _built(cls: Any, groups: list[Group], options: Mapping[str, Any], kind: str,
     return built
 
 
+def set_muon_scaling(cls: Any, planned: str | None, options: dict[str, Any]) -> None:
+    """The multipliers for a wider model depend on how Muon scales its step."""
+    if planned is None or "adjust_lr_fn" not in inspect.signature(cls).parameters:
+        return
+    if (own := options.setdefault("adjust_lr_fn", planned) or "original") != planned:
+        raise InputError(
+            f"the plan is for Muon's {planned} scaling, and adjust_lr_fn is {own}. Give plan "
+            f"muon_scaling={own!r}."
+        )
+
+
 def multiplying_optimizer(
     cls: Any, groups: list[Group], kind: str, like: str | None, options: dict[str, Any]
 ) -> Any:

@@ -79,6 +79,10 @@ def planned(model: nn.Module) -> dict[str, Mapping[str, Any]]:
     return _guards[model].tensors if model in _guards else {}
 
 
+def has_absorbed(model: nn.Module) -> bool:
+    return any(tensor["absorbed"] != 1 for tensor in planned(model).values())
+
+
 @contextmanager
 def off() -> Iterator[None]:
     """For steps that are taken to judge an optimizer."""

@@ -11,9 +11,11 @@ from torch import Tensor, nn
 
 from .._call import Result, call
 from .._core import InputError
-from ._observation import Document, observation
+from . import _guard
+from ._matching import kind_of, target_document
+from ._observation import Document, aliases_of, observation
 from ._reading import read
-from ._running import Example, is_sharded, named_parameters, plain_name, runnable
+from ._running import Example, is_sharded, named_parameters, plain_name, runnable, unwrapped
 from ._trace import trace
 from ._values import alignment, has_denormals, moments, rewritten, views_of, whole
 
@@ -60,11 +62,55 @@ def _look(tensor: Tensor, init: Mapping[str, Any] | None = None) -> Document:
 
 def made(model: nn.Module, example: Example, settings: Document, measured: bool = True) -> Result:
     """Unless the weights are `measured`, the plan has only the optimizer's multipliers."""
-    model = runnable(model)
-    seen = observation(model, read(trace(model, example)), measured)
-    buffers = _float_buffers(model) if measured else {}
+    base, reach = settings.pop("base", None), settings.pop("reach", None)
+    if reach is not None or settings.get("scheme") == "measured":
+        return _from_reach(unwrapped(model), reach, settings | {"base": base, "scheme": None})
+    if settings.get("scheme") == "own":
+        settings |= {"scheme": None, "own": True}
+    run = runnable(model if base is None else base)
+    seen = observation(run, read(trace(run, example)), measured or base is not None)
+    buffers = _float_buffers(run) if measured else {}
     seen["buffers"] = {name: moments([buffer]) for name, buffer in buffers.items()}
+    if base is not None:
+        seen["target"] = target_document(unwrapped(model), run, seen)
+        kinds = {kind_of(name): sums for name, sums in seen["buffers"].items()}
+        own = (name for name in _float_buffers(unwrapped(model)) if kind_of(name) in kinds)
+        seen["buffers"] = {name: kinds[kind_of(name)] for name in own}
+        settings["applied"] = _guard.has_absorbed(run)
     return call("torch.plan", settings, (), seen)
+
+
+def _from_reach(model: nn.Module, reach: Any, settings: Document) -> Result:
+    try:
+        (result,) = reach["results"]
+        rates = {kind["name"]: kind["lr_multiplier"] for kind in result["kinds"]}
+        measured_on = result["points"][-1]["parameters"]
+    except (KeyError, TypeError, ValueError):
+        raise InputError(
+            "measured multipliers need reach: the result of verify, from the tuned model's size to "
+            "this one's."
+        ) from None
+    parameters, aliases = named_parameters(model), aliases_of(model)
+    if (count := sum(p.numel() for p in parameters.values())) != measured_on:
+        raise InputError(
+            f"the model has {count} parameters, and the last size of reach has {measured_on}. End "
+            "verify's sizes with the model's own."
+        )
+    tables = {m.weight for m in model.modules() if isinstance(m, nn.Embedding)}
+    tensors = [
+        {
+            "name": name,
+            "aliases": aliases[p],
+            "shape": list(p.shape),
+            "kind": kind_of(name),
+            # A kind that does not move the output, such as a key's bias, has none.
+            "lr_multiplier": rates.get(kind_of(name)) or 1,
+            "decays": sum(size > 1 for size in p.shape) > 1,
+            "hidden": p.dim() == 2 and kind_of(name) != name and p not in tables,
+        }
+        for name, p in parameters.items()
+    ]
+    return call("torch.measured", settings, (), {"tensors": tensors})
 
 
 def parameters_of(model: nn.Module, plan: Result) -> dict[str, nn.Parameter]:
