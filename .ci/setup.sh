@@ -105,14 +105,14 @@ build() {
 need_python() {
   [[ ! -f $python_env/ready ]] || return 0
   rm -rf "$python_env"
-  if ! conda_into "$python_env" python=3.12 pip pytorch-cpu transformers=5.17; then
+  if ! conda_into "$python_env" python=3.12 pip pytorch-cpu transformers=5.17 accelerate; then
     say "there is no conda, so deepnorm.torch is tested only if python3 has torch and transformers"
     rm -rf "$python_env"
     apt_install python3-venv python3-dev || true
     python3 -m venv --system-site-packages "$python_env"
   fi
   "$python_env/bin/python" -m pip install -q --disable-pip-version-check nanobind pytest \
-    ruff==0.16.9 mypy==1.20.0 >&2
+    jsonschema ruff==0.16.9 mypy==1.20.0 >&2
   touch "$python_env/ready"
 }
 

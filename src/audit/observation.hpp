@@ -5,6 +5,7 @@
 #include <array>
 #include <set>
 
+#include "audit/rehearsal.hpp"
 #include "audit/remark.hpp"
 #include "deepnorm/plan.hpp"
 #include "formats/json_field.hpp"
@@ -14,8 +15,10 @@
 namespace deepnorm {
 
 /// A part of a model that an observation may lack.
-enum class Aspect { forward, gradients, weights, optimizer };
-inline Spellings spellings(Aspect) { return {"forward", "gradients", "weights", "optimizer"}; }
+enum class Aspect { forward, gradients, weights, optimizer, steps, other_sequences, future };
+inline Spellings spellings(Aspect) {
+  return {"forward", "gradients", "weights", "optimizer", "steps", "other_sequences", "future"};
+}
 
 struct SeenSublayer {
   std::string module;
@@ -145,6 +148,8 @@ struct SeenTensor {
   /// It also serves outside its sublayers, or shares its memory.
   bool is_reused = false;
   bool holds_tokens = false;
+  /// Its rows, or its columns, begin again.
+  bool repeats = false;
   /// It belongs to a stack's last norm. In a file, it may.
   bool is_in_last_norm = false;
 
@@ -183,6 +188,7 @@ struct Observation {
   bool output_is_finite = true;
   std::vector<SeenTensor> tensors{};
   std::vector<SeenOptimizer> optimizers{};
+  std::optional<Rehearsal> rehearsal{};
   /// What could not be worked out, and what was noticed on the way.
   std::vector<Remark> doubts{};
   std::vector<Remark> notes{};

@@ -134,7 +134,8 @@ SeenTensor read_tensor(const JsonField& field, const Observation& seen) {
                     .is_trainable = is_set(field, "trainable"),
                     .is_in_layer = is_set(field, "in_layer"),
                     .is_reused = is_set(field, "reused"),
-                    .holds_tokens = is_set(field, "holds_tokens")};
+                    .holds_tokens = is_set(field, "holds_tokens"),
+                    .repeats = is_set(field, "repeats")};
   set_role(tensor, field["role"]);
   for (const JsonField& place : field["places"].items()) {
     const std::vector<std::int64_t> at = read_stored_shape(place);
@@ -313,6 +314,15 @@ Observation read_observation(const JsonField& document) {
         seen.doubts.push_back({doubt.topic, doubt.facts, Mode::train});
     }
   }
+  if (const auto field = document.optional("rehearsal")) {
+    seen.rehearsal = read_rehearsal(*field);
+    seen.unseen.erase(Aspect::gradients);
+  }
+  const Rehearsal& steps = seen.rehearsal ? *seen.rehearsal : Rehearsal{};
+  if (!steps.has_steps()) seen.unseen.insert(Aspect::steps);
+  if (seen.rehearsal && !steps.across_first_axis) seen.unseen.insert(Aspect::other_sequences);
+  if (seen.rehearsal && !steps.from_future && steps.is_causal != false)
+    seen.unseen.insert(Aspect::future);
   if (const auto list = document.optional("optimizers")) seen.optimizers = read_optimizers(*list);
   if (!seen.optimizers.empty()) seen.unseen.erase(Aspect::optimizer);
   return seen;

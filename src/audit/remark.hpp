@@ -43,7 +43,7 @@ enum class Topic {
   wrong_input, alpha_missing, alpha_on_branch, alpha_twice, acts_as_alpha, same_base, override_forward,
   output_not_finite, small_input, unknown_input, unknown_form, absorbed_form, scheme_warning,
   // The matrices.
-  matrix_not_finite, constant_matrix, off_centre, copies, gains_by_layer, too_few_values,
+  matrix_not_finite, constant_matrix, off_centre, copies, repeated_shards, dead_part, outliers, gains_by_layer, too_few_values,
   looks_trained, not_scaled, query_key_scaled, sign_flipped, scaled_twice, wrong_gain,
   beta_on_variance, fused_shape, unscaled_at_any_depth, scattered, other_base, is_unscaled,
   value_unscaled, is_by_layer, is_root, or_else, is_for_depth, known_slip, redraw_at_gain,
@@ -57,6 +57,11 @@ enum class Topic {
   unknown_optimizer, other_optimizer, uneven_outer_rates, one_multiplier, rates_checked, wrong_rate,
   stored_rate, give_base, wrong_decay, unscaled_epsilon, still_grows, no_group, two_groups, frozen,
   muon_on_table,
+  // A rehearsal.
+  loss_not_finite, step_not_finite, high_first_loss, climbs, overshoots, no_progress, huge_step,
+  lost_steps, without_gradient, unused, decay_dominates, epsilon_dominates, saturated_attention,
+  mixed_sequences, unknown_time_axis, sees_future, stream_dropout, collapsed, stream_explodes,
+  out_of_line, memorized, not_stepped,
   // Making and applying a plan.
   other_sites, fitting_schemes, not_understood, cannot_absorb, layer_scale, idle_experts,
   kept_values, explicit_forward, scaled_embedding, shrunk_last_norm, untie_head, scaled_query,

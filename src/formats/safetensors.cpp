@@ -144,6 +144,28 @@ std::vector<Moments> read_moments(const StoredTensor& tensor,
   return moments;
 }
 
+bool repeats(const StoredTensor& tensor) {
+  std::ifstream file = open_weights(tensor.path);
+  const auto size = static_cast<std::int64_t>(tensor.type->bits / 8);
+  const std::int64_t columns = tensor.shape.back();
+  const auto values = [&](std::int64_t first, std::int64_t count) {
+    return read_up_to(file, tensor.offset + first * size, count * size);
+  };
+  for (const std::int64_t parts : {2, 3, 5, 7}) {
+    for (const std::int64_t whole : {tensor.elements, columns}) {
+      const std::int64_t lines = whole == columns ? columns : tensor.elements / columns;
+      const std::int64_t count = std::min<std::int64_t>(32, whole / parts);
+      if (lines % parts != 0 || count < 4) continue;
+      const std::string first = values(0, count);
+      // A constant repeats too, and is another fault.
+      if (first.substr(size) != first.substr(0, first.size() - size) &&
+          first == values(whole / parts, count))
+        return true;
+    }
+  }
+  return false;
+}
+
 bool holds_non_finite(const StoredTensor& tensor) {
   const StoredType& type = *tensor.type;
   if (type.name == "C64") {

@@ -44,6 +44,10 @@ std::vector<StoredTensor> read_safetensors_header(const std::string& path);
 std::vector<Moments> read_moments(const StoredTensor& tensor,
                                   const std::vector<std::int64_t>& stretches);
 
+/// Whether a matrix's rows, or its columns, begin again after a half, a third, a fifth or a
+/// seventh.
+bool repeats(const StoredTensor& tensor);
+
 /// Streams a tensor that has no `dtype`, and says whether it holds NaN or infinity.
 bool holds_non_finite(const StoredTensor& tensor);
 

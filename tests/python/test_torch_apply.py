@@ -1,84 +1,58 @@
+"""apply leaves a stock model, does no harm, and agrees with the audit of its file."""
+
 import copy
-import io
-import logging
+import json
+import math
+from pathlib import Path
 
 import deepnorm
 import deepnorm.torch as dn
+import jsonschema
 import pytest
 import torch
 import transformers
-from families import tiny
-from stacks import WIDTH, deepnorm_constants, nameless, pre_norm, tokens
+from deepnorm.torch import _audit
+from families import VOCABULARY, tiny
+from safetensors.torch import save_model
+from stacks import WIDTH, causes, deepnorm_constants, nameless, pre_norm, tokens
 from torch import nn
 from torch.nn import functional
 
-
-def converted(layers=4):
-    model = nameless(layers, alpha=1)
-    dn.apply(model, tokens())
-    return model
+SCHEMAS = Path(__file__).parents[2] / "data/schemas"
+COMPLETEP = {"scheme": "completep", "base_layers": 1}
+CAUSAL = transformers.AutoModelForCausalLM
 
 
-def test_it_computes_the_papers_formula_and_scales_once():
-    model, by_hand = converted(), nameless(4)
-    dn.apply(model, tokens())
-    by_hand.load_state_dict(model.state_dict(), strict=False)
-    torch.testing.assert_close(model(tokens()), by_hand(tokens()), atol=1e-4, rtol=0)
-    assert model[1].f[0].weight.std().item() == pytest.approx(
-        deepnorm_constants(8)[1] * (2 / (64 + 128)) ** 0.5, rel=0.05
-    )
-
-
-def test_a_forward_with_alpha_gets_no_hook():
-    model = nameless(4)
-    keys = list(model.state_dict())
-    dn.apply(model, tokens())
-    assert list(model.state_dict()) == keys
-
-
-def test_other_norm_sites_change_nothing():
-    model = nameless(4, pre_norm)
+def refused(model, match, *example, **settings):
     before = copy.deepcopy(model.state_dict())
-    with pytest.raises(
-        deepnorm.InputError, match=r"(?s)norm\(1.681793 \* x \+ f\(x\)\).*completep"
-    ):
+    with pytest.raises(deepnorm.InputError, match=match):
+        dn.apply(model, *example or [tokens()], **settings)
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0, equal_nan=True)
+
+
+def test_it_computes_the_papers_formula_and_stays_a_stock_model(caplog):
+    (alpha, beta), model, by_hand = deepnorm_constants(8), nameless(4, alpha=1), nameless(4)
+    classes = [type(module) for module in model.modules()]
+    for _ in range(2):
         dn.apply(model, tokens())
-    with pytest.raises(deepnorm.InputError, match="norms are not where"):
-        dn.param_groups(model, tokens(), lr=1e-3)
-    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
-    with pytest.raises(deepnorm.InputError, match="no hook"):
-        dn.apply(nameless(4, lambda b, x: b.k * x + b.f(b.n(x))), tokens(), scheme="completep")
+    assert [type(module) for module in model.modules()] == classes
+    assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
+    last = ("r.weight", "f.2.weight")
+    state = {k: v * alpha if k.endswith(last) else v for k, v in model.state_dict().items()}
+    by_hand.load_state_dict(state)
+    torch.testing.assert_close(model(tokens()), by_hand(tokens()), atol=1e-4, rtol=0)
+    xavier = (2 / (64 + 128)) ** 0.5
+    assert by_hand[1].f[2].weight.std().item() == pytest.approx(beta * xavier, rel=0.05)
+    assert f"x = norm({alpha:.7g} * x + f(x))" in caplog.text and "1.f.2.weight" in caplog.text
 
 
-def test_copies_keep_their_own_multipliers():
-    model = converted()
-    wanted = model(tokens())
-    stream = io.BytesIO()
-    torch.save(model, stream)
-    stream.seek(0)
-    for twin in copy.deepcopy(model), torch.load(stream, weights_only=False):
-        assert torch.equal(twin(tokens()), wanted)
-        torch.testing.assert_close(dn.fold(twin)(tokens()), wanted)
-    assert torch.equal(model(tokens()), wanted)
+def test_a_forward_with_alpha_absorbs_nothing():
+    assert {tensor["absorbed"] for tensor in dn.plan(nameless(4), tokens())["tensors"]} == {1}
 
 
-def test_compiled_whole():
-    model = converted(1)
-    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
-    torch.testing.assert_close(compiled(tokens()), model(tokens()))
-    assert dn.audit(compiled, tokens())["verdict"] == "pass"
-
-
-def test_a_graph_of_the_stock_model_is_not_reused():
-    model = nameless(1, alpha=1)
-    compiled = torch.compile(model, backend="eager")
-    compiled(tokens())
-    dn.apply(model, tokens())
-    torch.testing.assert_close(compiled(tokens()), model(tokens()))
-    wanted = model(tokens())
-    dn.fold(model)
-    torch.testing.assert_close(compiled(tokens()), wanted)
-    assert type(model[1].f[2]) is nn.Linear
+def test_what_does_not_fit_changes_nothing():
+    refused(nameless(4, pre_norm), r"(?s)norm\(1.681793 \* x \+ f\(x\)\).*completep")
+    refused(nameless(4, lambda b, x: b.k * x + b.f(b.n(x))), "can absorb", scheme="completep")
 
 
 def tie_two_gains(model):
@@ -98,56 +72,171 @@ def share_memory(model):
     model[1].f[2].weight = nn.Parameter(model[1].f[0].weight.data.T)
 
 
+def compute_a_weight(model):
+    nn.utils.parametrizations.weight_norm(model[1].f[2])
+
+
 @pytest.mark.parametrize(
-    ("tie", "settings"),
+    ("spoil", "settings"),
+    [(tie_two_gains, {"scheme": "lns"}), (tie_a_gain_to_the_last_norm, {"scheme": "lns"})]
+    + [(each, COMPLETEP) for each in (use_a_matrix_twice, share_memory, compute_a_weight)],
+)
+def test_a_weight_that_cannot_absorb_is_refused(spoil, settings):
+    model = nameless(4, pre_norm)
+    spoil(model)
+    refused(model, "write in its forward", **settings)
+
+
+def test_layer_scale_is_not_inflated():
+    model = nameless(4, lambda b, x: x + b.gamma * b.f(b.n(x)))
+    for block in model:
+        block.gamma = nn.Parameter(torch.full((WIDTH,), 1e-6))
+    refused(model, "LayerScale", **COMPLETEP)
+    for block in model:
+        block.gamma.data.fill_(1)
+    assert max(t["absorbed"] for t in dn.apply(model, tokens(), **COMPLETEP)["tensors"]) == 1
+
+
+class Experts(nn.ModuleList):
+    """Only the first gets tokens, and both are called."""
+
+    def forward(self, x):
+        flat, result = x.flatten(0, 1), torch.zeros_like(x).flatten(0, 1)
+        for expert, count in zip(self, (len(flat), 0), strict=True):
+            result.index_add_(0, torch.arange(count), expert(flat[torch.arange(count)]))
+        return result.view_as(x)
+
+
+def test_an_idle_expert_is_named():
+    model = nameless(2, pre_norm)
+    model[1].f = Experts([model[1].f, copy.deepcopy(model[3].f)])
+    refused(model, "does not reach '1.f.1.0.weight'.*more tokens", **COMPLETEP)
+
+
+@pytest.mark.parametrize("norms", ["plain", "without gains", "frozen", "bfloat16"])
+def test_trained_weights_are_kept(norms):
+    model = nameless(3, norm=lambda w: nn.LayerNorm(w, elementwise_affine=norms != "without gains"))
+    dtype = torch.bfloat16 if norms == "bfloat16" else torch.float32
+    for block in model.to(dtype):
+        block.n.requires_grad_(norms != "frozen")
+    example, optimizer = tokens().to(dtype), torch.optim.Adam(model.parameters(), 1e-3)
+    dn.apply(copy.deepcopy(model), example)
+    for _ in range(30):
+        optimizer.zero_grad()
+        (model(example) - example.flip(1)).square().mean().backward()
+        optimizer.step()
+    refused(model, "redraw=True", example)
+    dn.apply(model, example, redraw=True)
+    assert dn.audit(model, example, rehearse=False)["verdict"] == "pass"
+
+
+def test_one_small_step_is_remembered():
+    model = nameless(2, norm=lambda width: nn.RMSNorm(width, elementwise_affine=False))
+    plan = dn.apply(model, tokens())
+    model(tokens()).square().sum().backward()
+    dn.optimizer(torch.optim.Adam, model, plan, lr=1e-7).step()
+    refused(model, "look trained", plan)
+
+
+class ScaleNorm(nn.Module):
+    def __init__(self, _width):
+        super().__init__()
+        self.g = nn.Parameter(torch.ones(1))
+
+    def forward(self, x):
+        return x / x.norm(dim=-1, keepdim=True) * self.g
+
+
+@pytest.mark.parametrize("norm", [nn.LayerNorm, ScaleNorm])
+def test_the_last_norm_is_reset(norm):
+    model = nameless(2, pre_norm, norm).append(norm(WIDTH))
+    next(model[-1].parameters()).data *= 0.1
+    assert "norm_gain" in causes(dn.audit(model, tokens(), **COMPLETEP))
+    dn.apply(model, tokens(), **COMPLETEP)
+    assert model(tokens()).square().mean().item() == pytest.approx(1, rel=1e-3)
+    assert dn.audit(model, tokens(), **COMPLETEP)["verdict"] == "pass"
+    assert causes(dn.audit(model[:-1], tokens(), **COMPLETEP)) == ["norm_sites"]
+
+
+def test_a_tied_head_starts_near_chance():
+    model = nn.Sequential(
+        nn.Embedding(VOCABULARY, WIDTH), nameless(4), nn.Linear(WIDTH, VOCABULARY)
+    )
+    model[2].weight, ids = model[0].weight, torch.randint(VOCABULARY, (4, 16))
+
+    def excess():
+        loss = functional.cross_entropy(model(ids).flatten(0, 1), ids.roll(1).flatten())
+        return loss.item() - math.log(VOCABULARY)
+
+    assert excess() > 20 and "tied_head" in causes(dn.audit(model, ids))
+    dn.apply(model, ids)
+    assert excess() < 0.5 and dn.audit(model, ids)["verdict"] == "pass"
+
+
+def test_after_to_empty_what_the_plan_leaves_must_be_initialized():
+    model, example = tiny("llama", 4, CAUSAL)
+    plan = dn.plan(model, example, **COMPLETEP)
+    for junk in 0, math.nan, 1e30:
+        empty = copy.deepcopy(model)
+        for tensor in (*empty.parameters(), *empty.buffers()):
+            tensor.data.fill_(junk)
+        refused(empty, "embed_tokens.*lm_head.*inv_freq.*uninitialized", plan)
+        for name in "model.embed_tokens", "lm_head":
+            empty.get_submodule(name).reset_parameters()
+        empty.model.rotary_emb = model.model.rotary_emb
+        dn.apply(empty, plan)
+        assert dn.audit(empty, example, plan=plan)["verdict"] == "pass"
+
+
+@pytest.mark.parametrize(
+    ("family", "kind", "changes", "settings"),
     [
-        (tie_two_gains, {"scheme": "lns"}),
-        (tie_a_gain_to_the_last_norm, {"scheme": "lns"}),
-        (use_a_matrix_twice, {"scheme": "completep", "base_layers": 2}),
-        (share_memory, {"scheme": "completep", "base_layers": 2}),
+        ("bert", transformers.AutoModel, {}, {"base_layers": 2}),
+        ("bart", transformers.AutoModel, {}, {}),
+        ("t5", transformers.AutoModel, {}, COMPLETEP),
+        ("gpt2", CAUSAL, {}, COMPLETEP),
+        ("llama", CAUSAL, {"tie_word_embeddings": True}, {"scheme": "depth-mup", "base_layers": 1}),
+        ("llama", CAUSAL, {}, {"scheme": "lns"}),
     ],
 )
-def test_a_weight_with_two_multipliers_is_not_folded(tie, settings):
-    model = nameless(4, pre_norm)
-    tie(model)
-    dn.apply(model, tokens(), **settings)
-    wanted = model(tokens())
-    with pytest.raises(deepnorm.InputError, match="cannot be folded"):
-        dn.fold(model)
-    assert torch.equal(model(tokens()), wanted)
+def test_its_file_passes_by_the_scheme_and_by_the_plan(family, kind, changes, settings, tmp_path):
+    (model, example), file = tiny(family, 4, kind, **changes), tmp_path / "model.safetensors"
+    plan = dn.plan(model, example, **settings)
+    (tmp_path / "plan.json").write_text(json.dumps(plan), encoding="utf-16")
+    dn.apply(model, tmp_path / "plan.json")
+    save_model(model, file)
+    for audit in (
+        deepnorm.audit(file, **settings),
+        deepnorm.audit(file, plan=tmp_path / "plan.json"),
+    ):
+        assert (audit["verdict"], audit["form"]) == ("pass", "absorbed"), audit
+    name = next(t["name"] for t in reversed(plan["tensors"]) if t["role"] == "ffn_out")
+    model.get_parameter(name).data *= 1.3
+    save_model(model, file)
+    for audit in deepnorm.audit(file, **settings), deepnorm.audit(file, plan=plan):
+        assert [finding["tensors"] for finding in audit["findings"]] == [[name]]
 
 
-def test_tied_weights_fold_under_one_multiplier_or_once_untied():
-    model = nameless(2, pre_norm)
-    model[2].f.r.weight = model[0].f.r.weight
-    head = nn.Linear(64, 64)
-    head.weight = model[0].f.r.weight
-    model = nn.Sequential(head, model)
-    dn.apply(model, tokens(), scheme="completep", base_layers=1)
-    wanted = model(tokens())
-    with pytest.raises(deepnorm.InputError, match="Untie them"):
-        dn.fold(model)
-    head.weight = nn.Parameter(head.weight.detach().clone())
-    torch.testing.assert_close(dn.fold(model)(tokens()), wanted)
+def test_the_documents_follow_their_schemas():
+    model, example = tiny("gpt2", 2, CAUSAL)
+    plan = dn.apply(model, example, **COMPLETEP)
+    optimizer = dn.optimizer(torch.optim.AdamW, model, plan, lr=1e-3)
+    seen = _audit.model_document(model, example, weights=True)
+    seen["optimizers"] = [_audit.optimizer_document(optimizer, model)]
+    audit = dn.audit(model, example, optimizer=torch.optim.SGD(model.parameters()))
+    for name, document in ("model_plan", plan), ("observation", seen), ("audit", audit):
+        schema = json.loads((SCHEMAS / f"{name}.schema.json").read_text(encoding="utf-8"))
+        jsonschema.validate(json.loads(json.dumps(document)), schema)
 
 
-def test_a_computed_weight_loads_and_is_not_folded():
+def test_a_plan_that_does_not_fit_is_refused():
     model = nameless(2, alpha=1)
-    dn.apply(model, tokens())
-    nn.utils.parametrizations.weight_norm(model[1].f[2])
-    model.load_state_dict(model.state_dict())
-    with pytest.raises(deepnorm.InputError, match="weight is computed"):
-        dn.fold(model)
-
-
-def test_a_state_dict_from_before_fold_keeps_its_function():
-    model, resumed = nameless(2, alpha=1), nameless(2, alpha=1)
-    dn.apply(model, tokens())
-    dn.apply(resumed, tokens())
-    wanted, state = model(tokens()), model.state_dict()
-    dn.fold(model)
-    resumed.load_state_dict(state)
-    torch.testing.assert_close(resumed(tokens()), wanted)
+    plan = dn.plan(model, tokens())
+    refused(nameless(3), "the plan has no '4.f.p.weight'", plan)
+    refused(model, "scheme is given beside a plan", plan, scheme="postln")
+    refused(model, "no plan from", deepnorm.plan(arch="encoder", N=2))
+    plan["tensors"][2]["init"]["std"] = -1
+    refused(model, r"tensors\[2\].init.std is -1", json.dumps(plan))
 
 
 def test_a_model_that_is_converted_in_inference_mode_trains():
@@ -161,66 +250,13 @@ def test_a_model_that_is_converted_in_inference_mode_trains():
 
 def test_autocast_keeps_no_old_weights():
     model = nameless(2, alpha=1)
-    for change in (lambda: dn.apply(model, tokens())), (lambda: dn.fold(model)):
-        with torch.autocast("cpu"):
-            model(tokens())
-            change()
-            inside = model(tokens())
-        with torch.autocast("cpu"):
-            assert torch.equal(model(tokens()), inside)
-
-
-def test_a_multiplier_beside_its_weights_is_required_too():
-    def rule(b, x):
-        return b.n(x + b.out(functional.linear(b.f[1](b.f[0](x)), b.f[2].weight, b.f[2].bias)))
-
-    model = nameless(2, alpha=1)
-    model[1].rule, model[1].out = rule, nn.Identity()
-    stock = copy.deepcopy(model.state_dict())
-    dn.apply(model, tokens())
-    with pytest.raises(RuntimeError, match=r"1\.out\.deepnorm_multiplier"):
-        model.load_state_dict(stock, strict=False)
-    model.load_state_dict({"0.n.bias": stock["0.n.bias"]}, strict=False)
-
-
-def test_a_resumed_run_takes_the_same_steps():
-    def start():
-        model = converted()
-        return model, torch.optim.AdamW(dn.param_groups(model, tokens(), lr=1e-3, base_layers=1))
-
-    def step(model, optimizer):
-        optimizer.zero_grad()
-        (model(tokens()) * tokens().flip(1)).sum().backward()
-        optimizer.step()
-
-    first, second = start(), start()
-    step(*first)
-    for saved, resumed in zip(first, second, strict=True):
-        resumed.load_state_dict(copy.deepcopy(saved.state_dict()))
-    step(*first)
-    step(*second)
-    torch.testing.assert_close(second[0].state_dict(), first[0].state_dict(), atol=0, rtol=0)
-    model, optimizer = second
-    audit = {"optimizer": optimizer, "base_layers": 1}
-    assert dn.audit(model, tokens(), **audit)["verdict"] == "inconclusive"
-    assert dn.audit(model, tokens(), weights=False, **audit)["verdict"] == "pass"
-    with pytest.raises(deepnorm.InputError, match="look trained"):
+    with torch.autocast("cpu"):
+        model(tokens())
         dn.apply(model, tokens())
-
-
-def test_a_checkpoint_does_not_lose_its_multipliers(tmp_path, caplog):
-    model, example = tiny("bert")
-    stock = copy.deepcopy(model)
-    dn.apply(model, example)
-    with pytest.raises(RuntimeError, match="deepnorm_multiplier"):
-        copy.deepcopy(stock).load_state_dict(model.state_dict())
-    with pytest.raises(RuntimeError, match="deepnorm_multiplier"):
-        model.load_state_dict(stock.state_dict(), strict=False)
-    model.save_pretrained(tmp_path)
-    logging.getLogger("transformers").addHandler(caplog.handler)
-    transformers.AutoModel.from_pretrained(tmp_path)
-    logging.getLogger("transformers").removeHandler(caplog.handler)
-    assert "deepnorm_multiplier" in caplog.text
+        inside = model(tokens())
+        assert dn.audit(model, tokens())["verdict"] == "pass"
+    with torch.autocast("cpu"):
+        assert torch.equal(model(tokens()), inside)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -237,7 +273,6 @@ def test_pytorchs_transformer(batch_first):
     wanted = model.eval()(**example)
     with torch.no_grad():
         torch.testing.assert_close(model(**example), wanted)
-        torch.testing.assert_close(dn.fold(model)(**example), wanted)
 
 
 def test_a_decoder_alone_counts_its_cross_attention():
@@ -247,11 +282,25 @@ def test_a_decoder_alone_counts_its_cross_attention():
     assert dn.audit(model, (tokens(), tokens()))["verdict"] == "pass"
 
 
-def test_bfloat16_and_autocast():
-    model, example = tiny("bert", 4)
-    dn.apply(model.bfloat16(), example)
-    assert dn.audit(model, example)["verdict"] == "pass"
-    assert dn.audit(model.bfloat16(), example)["verdict"] == "pass"
-    model = converted()
-    with torch.autocast("cpu"):
-        assert dn.audit(model, tokens())["verdict"] == "pass"
+def test_the_twin_in_the_language_of_mup_passes():
+    """docs/derivation.md: every gain is 1, and the branch multiplier is beta^2/alpha."""
+    alpha, beta = deepnorm_constants(8)
+    layers = [
+        nameless(1, lambda b, x: b.n(x + b.k * b.f(x)), alpha=beta**2 / alpha) for _ in range(8)
+    ]
+    model = nn.Sequential(*(layer[1] for layer in layers))
+    for block in model:
+        block.f.draw(1)
+    vectors, matrices = ([p for p in model.parameters() if p.dim() == n] for n in (1, 2))
+    powers = {"0.bias": 1, "2.bias": 2}
+    groups = [{"params": matrices, "lr": 1e-3 / beta}] + [
+        {"params": [p], "lr": 1e-3 / beta ** powers.get(name[-6:], 0)}
+        for name, p in model.named_parameters()
+        if p.dim() == 1
+    ]
+    assert dn.audit(model, tokens(), optimizer=torch.optim.Adam(groups))["verdict"] == "pass"
+    plain = torch.optim.Adam(vectors + matrices)
+    assert "wrong_rate" in causes(dn.audit(model, tokens(), optimizer=plain))
+    for block in model:
+        block.f[1] = nn.Tanh()
+    assert dn.audit(model, tokens())["verdict"] == "fail"

@@ -41,6 +41,9 @@ COMMANDS = {
     "selftest": ["deepnorm-sim selftest --layers 1 --trials 1"],
     "vector": [f"deepnorm-sim vector {CONFIG} -o v.safetensors"],
     "scheme": [],
+    # tests/python checks these two, which need torch.
+    "model_plan": [],
+    "observation": [],
 }
 STORED = {"scheme": ["data/schemes/*.json", "tests/fixtures/*/scheme.json"],
           "probe": ["tests/fixtures/*/verify.json", "tests/fixtures/*/measure.json",

@@ -45,6 +45,7 @@ void observe_matrices(const StackLayout& stack, Side side, const AuditTarget& ta
   for (const PlacedMatrix& matrix : stack.matrices) {
     before_reading(*matrix.tensor);
     const TensorName& name = matrix.name;
+    const bool has_repeats = repeats(*matrix.tensor);
     const auto add = [&](Role role, std::int64_t rows, std::vector<Moments> moments) {
       const std::int64_t fused_rows = name.fusion == Fusion::none ? 3 * rows : matrix.rows;
       MatrixSpec spec{role,
@@ -65,7 +66,8 @@ void observe_matrices(const StackLayout& stack, Side side, const AuditTarget& ta
                               .moments = std::move(moments),
                               .fused_deviations = fused_deviations(matrix, spec),
                               .is_in_layer = true,
-                              .is_fused = name.fusion != Fusion::none});
+                              .is_fused = name.fusion != Fusion::none,
+                              .repeats = has_repeats});
     };
     if (name.fusion == Fusion::none) {
       const bool holds_gate = name.role == Role::up && matrix.rows == 2 * matrix.inner;

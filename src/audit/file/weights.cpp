@@ -226,6 +226,7 @@ Assessment assess_files(const std::vector<std::string>& paths, const AuditOption
       add_once(misshapen.tensors, tensor.name);
     } else if (stored->elements > 0) {
       if (by_row.empty()) files.before_reading(*stored);
+      tensor.repeats = tensor.purpose == Purpose::matrix && repeats(*stored);
       tensor.moments = {moments_of(*stored, tensor, by_row)};
     }
   }

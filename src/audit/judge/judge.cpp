@@ -177,6 +177,27 @@ Observation as_planned(Observation seen, const ModelPlan& plan) {
   return seen;
 }
 
+/// What needs no scheme, and then the verdict.
+void finish(const Observation& seen, bool is_trained, bool has_scheme, Assessment& audit) {
+  if (seen.saw(Aspect::optimizer)) {
+    judge_memberships(seen, audit);
+    const auto is_frozen = [](const SeenTensor& t) { return !t.is_trainable && t.is_in_layer; };
+    const bool has_matrix =
+        std::any_of(seen.tensors.begin(), seen.tensors.end(),
+                    [&](const auto& t) { return is_frozen(t) && t.purpose == Purpose::matrix; });
+    remark_on(has_matrix && has_scheme ? audit.doubts : audit.notes, Topic::frozen,
+              seen.names_where(is_frozen));
+  }
+  if (seen.rehearsal) judge_rehearsal(seen, is_trained || seen.rehearsal->is_resumed, audit);
+  // Without the depth, the base is a guess too, and with it what counts as unscaled.
+  const bool fails = std::any_of(audit.findings.begin(), audit.findings.end(), [](const auto& one) {
+    return one.remark.topic != Topic::unscaled_at_any_depth;
+  });
+  audit.verdict = fails                  ? AuditVerdict::fail
+                  : audit.doubts.empty() ? AuditVerdict::pass
+                                         : AuditVerdict::inconclusive;
+}
+
 }  // namespace
 
 void Assessment::add(Finding finding, const std::string& name) {
@@ -214,13 +235,23 @@ Assessment judge(const Observation& whole, const Standard& standard) {
   }
   if (seen.saw(Aspect::optimizer) && (standard.target || is_relative))
     judge_optimizers(whole, form.factors, standard, audit);
-  // Without the depth, the base is a guess too, and with it what counts as unscaled.
-  const bool fails = std::any_of(audit.findings.begin(), audit.findings.end(), [](const auto& one) {
-    return one.remark.topic != Topic::unscaled_at_any_depth;
-  });
-  audit.verdict = fails                  ? AuditVerdict::fail
-                  : audit.doubts.empty() ? AuditVerdict::pass
-                                         : AuditVerdict::inconclusive;
+  finish(whole, audit.looks_trained || !seen.saw(Aspect::weights), standard.target && !is_relative,
+         audit);
+  return audit;
+}
+
+Assessment diagnose(const Observation& seen) {
+  Assessment audit{{}, seen.findings, {}, {}, seen.unseen};
+  std::vector<Alignment> alignments;
+  for (const SeenTensor& tensor : seen.tensors) {
+    if (tensor.alignment) alignments.push_back(*tensor.alignment);
+    if (!tensor.moments.empty() && !std::isfinite(tensor.moments.front().squares))
+      audit.add({{Topic::tensor_not_finite}, tensor.side}, tensor.name);
+  }
+  audit.looks_trained = gains_look_trained(seen).value_or(are_aligned(alignments));
+  std::copy_if(seen.doubts.begin(), seen.doubts.end(), std::back_inserter(audit.doubts),
+               [](const Remark& doubt) { return doubt.topic == Topic::no_gradient; });
+  finish(seen, audit.looks_trained, false, audit);
   return audit;
 }
 

@@ -30,12 +30,15 @@ struct Assessment : AuditSummary {
   std::vector<Remark> doubts{};
   std::vector<Remark> notes{};
   std::set<Aspect> unseen{};
+  std::optional<Rehearsal> rehearsal{};
 
   /// Adds the name to an equal finding, or else adds the finding.
   void add(Finding finding, const std::string& name);
 };
 
 Assessment judge(const Observation& seen, const Standard& standard);
+/// By the rehearsal alone, with no scheme.
+Assessment diagnose(const Observation& seen);
 
 // Its parts. `sizes` has, for each of the observation's tensors, what its values should be
 // multiplied by beside the scheme's gain. A tensor's effective size is its own over that.
@@ -51,6 +54,10 @@ std::optional<bool> gains_look_trained(const Observation& seen);
 /// `held` has what each sublayer's parameters have taken in.
 void judge_forward(const Observation& seen, const std::vector<std::vector<Absorption::Need>>& held,
                    Assessment& audit);
+/// Which parameters are in no group, in two, or under an optimizer that is not for them.
+void judge_memberships(const Observation& seen, Assessment& audit);
+/// `is_trained` says that the model is no longer as it was drawn.
+void judge_rehearsal(const Observation& seen, bool is_trained, Assessment& audit);
 /// `factors` has what each tensor absorbs.
 void judge_optimizers(const Observation& seen, const std::vector<double>& factors,
                       const Standard& standard, Assessment& audit);

@@ -28,8 +28,11 @@ std::vector<const Slice*> screen(const std::vector<Slice>& slices, Side side,
     } else {
       if (is_off_centre(moments)) report(Topic::off_centre, slice);
       const auto first = first_with.try_emplace({moments.sum, moments.squares}, slice.tensor).first;
-      if (first->second->layer != slice.tensor->layer && moments.count >= 16)
-        report(Topic::copies, slice);
+      if (first->second != slice.tensor && moments.count >= 16) report(Topic::copies, slice);
+      if (slice.tensor->repeats) report(Topic::repeated_shards, slice);
+      if (4 * moments.zeros > moments.count && moments.count >= 64) report(Topic::dead_part, slice);
+      // Of 10¹⁵ normal values, the largest is about 8 deviations from 0.
+      if (moments.largest > 10 * moments.rms()) report(Topic::outliers, slice);
       usable.push_back(&slice);
     }
   }

@@ -127,6 +127,14 @@ void judge_stepped(const Stepped& stepped, const Standard& standard, Assessment&
     audit.notes.push_back({Topic::still_grows, {title_of(stepped.kind), (*slopes)[Trained::all]}});
 }
 
+/// Muon takes the multipliers of the Adam beside it.
+bool serves(Optimizer planned, Optimizer kind) {
+  const auto as_adam = [](Optimizer one) { return one == Optimizer::muon ? Optimizer::adam : one; };
+  return as_adam(planned) == as_adam(kind);
+}
+
+}  // namespace
+
 void judge_memberships(const Observation& seen, Assessment& audit) {
   std::map<std::string, int> memberships;
   std::set<std::string> under_muon;
@@ -136,10 +144,8 @@ void judge_memberships(const Observation& seen, Assessment& audit) {
       if (member.kind == Optimizer::muon) under_muon.insert(member.name);
     }
   }
-  bool has_frozen_matrix = false;
   const Side last = last_side(audit);
   for (const SeenTensor& tensor : seen.tensors) {
-    has_frozen_matrix |= !tensor.is_trainable && tensor.purpose == Purpose::matrix;
     if (!tensor.is_trainable) continue;
     if (const int count = memberships[tensor.name]; count != 1)
       audit.add({{count == 0 ? Topic::no_group : Topic::two_groups}, last}, tensor.name);
@@ -147,17 +153,7 @@ void judge_memberships(const Observation& seen, Assessment& audit) {
         under_muon.contains(tensor.name))
       audit.add({{Topic::muon_on_table}, last}, tensor.name);
   }
-  remark_on(has_frozen_matrix ? audit.doubts : audit.notes, Topic::frozen,
-            seen.names_where([](const SeenTensor& t) { return !t.is_trainable && t.is_in_layer; }));
 }
-
-/// Muon takes the multipliers of the Adam beside it.
-bool serves(Optimizer planned, Optimizer kind) {
-  const auto as_adam = [](Optimizer one) { return one == Optimizer::muon ? Optimizer::adam : one; };
-  return as_adam(planned) == as_adam(kind);
-}
-
-}  // namespace
 
 void judge_optimizers(const Observation& seen, const std::vector<double>& factors,
                       const Standard& standard, Assessment& audit) {
@@ -197,7 +193,6 @@ void judge_optimizers(const Observation& seen, const std::vector<double>& factor
       if (!stepped.members.empty()) judge_stepped(stepped, standard, audit);
     }
   }
-  judge_memberships(seen, audit);
 }
 
 }  // namespace deepnorm

@@ -44,7 +44,10 @@ class TensorJudge {
   }
 
  private:
-  void leave(const SeenTensor& tensor) { audit_.unchecked.push_back(tensor.name); }
+  void leave(const SeenTensor& tensor) {
+    if (audit_.unchecked.empty() || audit_.unchecked.back() != tensor.name)
+      audit_.unchecked.push_back(tensor.name);
+  }
   void fail(const Remark& remark, const SeenTensor& tensor) {
     audit_.add({remark, tensor.side}, tensor.name);
   }

@@ -217,6 +217,13 @@ struct ApplyHandler {
   }
 };
 
+struct DiagnoseHandler {
+  static Table table() { return {}; }
+  static Report run(const Arguments& arguments) {
+    return diagnosis_report(diagnose(read_observation(arguments.document()))).finish();
+  }
+};
+
 struct ModelAuditHandler {
   Standard standard{};
 
@@ -267,6 +274,7 @@ std::vector<Command> traced_commands() {
   return {with_handler(InspectHandler{}, called("inspect")),
           with_handler(ModelPlanHandler{}, called("plan")),
           with_handler(MeasuredPlanHandler{}, called("measured")),
+          with_handler(DiagnoseHandler{}, called("diagnose")),
           with_handler(LoadHandler{}, called("load")),
           with_handler(ApplyHandler{}, called("apply")),
           with_handler(ModelAuditHandler{}, called("audit"))};

@@ -40,7 +40,11 @@ class Result(dict[str, Any]):
         return _core.html_page([json.dumps(self)])
 
     def _repr_svg_(self) -> str | None:
-        return self.svg() if "results" in self and not self.get("shard") else None
+        return (
+            self.svg()
+            if ("results" in self or self.get("layers")) and not self.get("shard")
+            else None
+        )
 
     def _repr_html_(self) -> str:
         return f"<pre>{html.escape(self.text)}</pre>{self._repr_svg_() or ''}"
@@ -109,5 +113,8 @@ def call(
             k: _as_typed(k, value, stack) for k, value in settings.items() if value is not None
         }
         paths = [_as_typed("result", file, stack) for file in files]
+        for word in (*flags.values(), *paths):
+            if any("\ud800" <= letter <= "\udfff" for letter in word):
+                raise _core.InputError(f"{word!a} is not valid UTF-8. Rename the file.")
         text = text if document is None else as_json(document)
         return Result(_core.run(command, flags, paths, text, on_message, on_progress), messages)

@@ -64,6 +64,7 @@ Draft answer_report(const Answer& answer, bool explains);
 Draft check_report(const Check& check);
 Draft plan_report(const Plan& plan);
 Draft audit_report(const Assessment& assessment, bool strict, Dialect dialect);
+Draft diagnosis_report(const Assessment& assessment);
 /// Each role's initial values and learning-rate multiplier.
 std::string model_plan_table(const ModelPlan& plan);
 /// `document` is the one that was read as `seen`.

@@ -1,5 +1,6 @@
 #include <fmt/format.h>
 
+#include <cmath>
 #include <set>
 
 #include "audit/file/weights.hpp"
@@ -57,10 +58,81 @@ std::string unseen_text(const std::set<Aspect>& unseen, Dialect dialect) {
         "deepnorm.torch.audit for both, or deepnorm-sim vector for the forward pass.",
         2);
   }
-  const EnumMap<Aspect, const char*, 4> names{
-      {"the forward pass", "the gradients", "the weights", "the optimizer, since none was given"}};
-  return wrapped("Not checked: " + join(unseen, "; ", [&](Aspect one) { return names[one]; }) + '.',
-                 2);
+  const bool has_none = unseen.contains(Aspect::optimizer);
+  const EnumMap<Aspect, const char*, 7> names{
+      {"the forward pass", "the gradients", "the weights", "the optimizer, since none was given",
+       "the steps", "leaks between sequences, which needs two of them",
+       "leaks from the future, which causal=True asks for"}};
+  std::vector<std::string> parts;
+  for (const Aspect one : unseen) {
+    if (one != Aspect::steps || !has_none) parts.emplace_back(names[one]);
+    if (one == Aspect::optimizer && unseen.contains(Aspect::steps))
+      parts.back() = "the optimizer and its steps, since none was given";
+  }
+  return wrapped("Not checked: " + join(parts, "; ") + '.', 2);
+}
+
+/// The first, the last, and some evenly between.
+std::string layers_table(const Rehearsal& rehearsal) {
+  constexpr std::size_t most = 8;
+  const std::size_t count = rehearsal.layers.size();
+  const auto cell = [](double value) { return std::isnan(value) ? "-" : significant(value, 3); };
+  std::vector<Row> rows{
+      {"layer", "stream", "gradient", "share of update", "logits", "token similarity"}};
+  for (std::size_t i = 0; i < std::min(count, most); ++i) {
+    const RehearsedLayer& layer =
+        rehearsal.layers[count <= most ? i : i * (count - 1) / (most - 1)];
+    rows.push_back({printable(layer.name), cell(layer.stream_rms), cell(layer.gradient_rms),
+                    cell(layer.update_share), cell(layer.attention_logits),
+                    cell(layer.token_similarity)});
+  }
+  return count == 0 ? "" : '\n' + table_text(rows, "lrrrrr");
+}
+
+std::string steps_text(const Rehearsal& rehearsal) {
+  const std::vector<double>& losses = rehearsal.losses;
+  return rehearsal.has_steps()
+             ? fmt::format("{} on the example took the loss from {:.4g} to {:.4g}",
+                           counted(std::ssize(losses) - 1, "step"), losses.front(), losses.back())
+             : fmt::format("the first loss is {:.4g}", losses.front());
+}
+
+std::string findings_text(const WeightAudit& audit) {
+  std::string text;
+  int number = 0;
+  for (const WeightFinding& finding : audit.findings) {
+    const std::string place =
+        finding.roles.empty() ? "" : fmt::format("In the {}: ", name_of(finding.side));
+    text += '\n' + wrapped(fmt::format("  {}. {}{}", ++number, place, finding.message), 5) +
+            wrapped("     Fix: " + finding.fix, 5) + names_text(finding.tensors, 6);
+  }
+  return text;
+}
+
+Json findings_json(const WeightAudit& audit) {
+  return json_list(audit.findings, [&](const WeightFinding& finding) {
+    return Json{{"cause", finding.cause},     {"stack", name_of(finding.side)},
+                {"roles", finding.roles},     {"ratio", finding.ratio},
+                {"message", finding.message}, {"fix", finding.fix},
+                {"tensors", finding.tensors}};
+  });
+}
+
+Json rehearsal_json(const Rehearsal& rehearsal) {
+  return {{"losses", rehearsal.losses},
+          {"layers", json_list(rehearsal.layers, [](const RehearsedLayer& layer) {
+             return Json{{"name", layer.name},
+                         {"stream_rms", layer.stream_rms},
+                         {"gradient_rms", layer.gradient_rms},
+                         {"update_share", layer.update_share},
+                         {"attention_logits", layer.attention_logits},
+                         {"token_similarity", layer.token_similarity}};
+           })}};
+}
+
+Status status_of(AuditVerdict verdict) {
+  return EnumMap<AuditVerdict, Status, 3>{
+      {Status::done, Status::failed, Status::inconclusive}}[verdict];
 }
 
 std::string audit_text(const WeightAudit& audit) {
@@ -74,13 +146,7 @@ std::string audit_text(const WeightAudit& audit) {
   text += '\n';
   for (const std::string& doubt : audit.doubts) text += wrapped("  " + doubt, 2);
   text += roles_text(audit);
-  int number = 0;
-  for (const WeightFinding& finding : audit.findings) {
-    const std::string place =
-        finding.roles.empty() ? "" : fmt::format("In the {}: ", name_of(finding.side));
-    text += '\n' + wrapped(fmt::format("  {}. {}{}", ++number, place, finding.message), 5) +
-            wrapped("     Fix: " + finding.fix, 5) + names_text(finding.tensors, 6);
-  }
+  text += findings_text(audit);
   if (!audit.unplaced.empty()) {
     text += "\n  Not placed, and so checked only for NaN and infinity:\n" +
             names_text(audit.unplaced, 20);
@@ -104,12 +170,6 @@ Draft audit_report(const Assessment& assessment, bool strict, Dialect dialect) {
   const WeightAudit audit = worded_audit(assessment, dialect);
   Json json{{"schema", json_schema}, {"arch", {}}, {"scheme", {}}, {"N", {}}, {"M", {}}};
   if (audit.target) json = calculator_json(audit.target->model, audit.target->recipe);
-  const Json findings = json_list(audit.findings, [&](const WeightFinding& finding) {
-    return Json{{"cause", finding.cause},     {"stack", name_of(finding.side)},
-                {"roles", finding.roles},     {"ratio", finding.ratio},
-                {"message", finding.message}, {"fix", finding.fix},
-                {"tensors", finding.tensors}};
-  });
   const Json roles = json_list(audit.roles, [&](const AuditedRole& role) {
     return Json{{"stack", name_of(role.side)},
                 {"role", role.name},
@@ -128,7 +188,7 @@ Draft audit_report(const Assessment& assessment, bool strict, Dialect dialect) {
                {"form", audit.is_absorbed ? "absorbed" : "written"},
                {"not_checked", json_list(assessment.unseen, name_of<Aspect>)},
                {"checked", audit.checked},
-               {"findings", findings},
+               {"findings", findings_json(audit)},
                {"roles", roles},
                {"unplaced", audit.unplaced},
                {"unchecked", audit.unchecked},
@@ -136,10 +196,31 @@ Draft audit_report(const Assessment& assessment, bool strict, Dialect dialect) {
                {"looks_trained", audit.looks_trained},
                {"doubts", audit.doubts},
                {"notes", audit.notes}});
-  const EnumMap<AuditVerdict, Status, 3> statuses{
-      {Status::done, Status::failed, Status::inconclusive}};
-  return {audit_text(audit) + unseen_text(assessment.unseen, dialect), json,
-          statuses[audit.verdict]};
+  std::string text = audit_text(audit);
+  if (assessment.rehearsal) {
+    json.update(rehearsal_json(*assessment.rehearsal));
+    text += "In a rehearsal, " + steps_text(*assessment.rehearsal) + ".\n";
+  }
+  return {text + unseen_text(assessment.unseen, dialect), json, status_of(audit.verdict)};
+}
+
+Draft diagnosis_report(const Assessment& assessment) {
+  const WeightAudit audit = worded_audit(assessment, Dialect::keywords);
+  const Rehearsal& rehearsal = assessment.rehearsal.value();
+  std::string text = fmt::format("{}: {}\n", name_of(audit.verdict), steps_text(rehearsal));
+  for (const std::string& doubt : audit.doubts) text += wrapped("  " + doubt, 2);
+  text += findings_text(audit) + layers_table(rehearsal) + '\n';
+  for (const std::string& note : audit.notes) text += wrapped("Note: " + note, 6);
+  Json json{{"schema", json_schema},
+            {"command", "diagnose"},
+            {"verdict", name_of(audit.verdict)},
+            {"findings", findings_json(audit)},
+            {"doubts", audit.doubts},
+            {"notes", audit.notes},
+            {"not_checked", json_list(assessment.unseen, name_of<Aspect>)},
+            {"looks_trained", audit.looks_trained}};
+  json.update(rehearsal_json(rehearsal));
+  return {text + unseen_text(assessment.unseen, Dialect::keywords), json, status_of(audit.verdict)};
 }
 
 }  // namespace deepnorm

@@ -265,9 +265,25 @@ Phrase phrase_of(Topic topic) {
     case off_centre: return bad_draw("off_centre", "Matrices have a mean far from 0.");
     case copies:
       return {
-          "Layers are copies of one another, as nn.TransformerEncoder and copy.deepcopy make them.",
+          "Matrices are copies of one another, as nn.TransformerEncoder and copy.deepcopy make "
+          "them.",
           "copies",
           "Draw each layer's weights after the stack is built. Scaling them keeps the copies."};
+    case repeated_shards:
+      return {
+          "Matrices repeat one block of rows or columns, as shards do that are drawn from one "
+          "seed.",
+          "repeated_shards",
+          "Draw each shard from a seed of its own, or let deepnorm.torch.apply draw the sharded "
+          "model."};
+    case dead_part:
+      return bad_draw("dead_part",
+                      "Over a quarter of a matrix's values are 0, as where half of a fused matrix "
+                      "was not drawn.");
+    case outliers:
+      return {
+          "Matrices hold outliers of over 10 times their rms, as from trunc_normal_ in 16 bits.",
+          "outliers", "Draw them in float32, and cast them afterwards."};
     case gains_by_layer:
       return {
           "The {0}'s gains differ by layer. Each matrix is held to its own, and every std and gain "
@@ -407,6 +423,106 @@ Phrase phrase_of(Topic topic) {
     case muon_on_table:
       return {"Muon steps an embedding or a head, and is meant for the layers' matrices.",
               "muon_on_table", "Give those to AdamW, as deepnorm.torch.optimizer does."};
+
+    case loss_not_finite:
+      return {"The first loss is NaN or infinite.", "not_finite",
+              "Check the weights, the example and its masks."};
+    case step_not_finite:
+      return {"The loss is NaN or infinite after {0} of the optimizer's steps.", "not_finite",
+              "Lower the learning rate. If the weights are float16, in which Adam's epsilon is 0, "
+              "keep them in float32 and use autocast."};
+    case high_first_loss:
+      return {"The first loss is {0:.3g}, where chance is {1:.3g}: the logits start too large.",
+              "first_loss",
+              "Draw the head smaller, or remove any factor on the logits. If the head is tied to "
+              "the embeddings, start the last norm's gain smaller."};
+    case climbs:
+      return {
+          "The optimizer's step goes up the gradient, and the loss goes from {0:.3g} to {1:.3g}.",
+          "no_progress", "Turn maximize off, and check the sign of the learning rate."};
+    case overshoots:
+      return {
+          "The loss rises from {0:.3g} to {1:.3g} on one batch, although each step goes down the "
+          "gradient.",
+          "rate_too_high", "Lower the learning rate."};
+    case no_progress:
+      return {"The loss goes only from {0:.5g} to {1:.5g} on one batch.", "no_progress",
+              "Raise the learning rate, and check that the loss depends on the weights."};
+    case huge_step:
+      return {"One step changes most matrices by {0:.2g} times their own size.", "rate_too_high",
+              "Lower the learning rate."};
+    case lost_steps:
+      return {
+          "Most values of these 16-bit tensors never changed: the steps are below their rounding.",
+          "lost_steps",
+          "Keep the weights in float32 and use autocast, or use an optimizer with master weights."};
+    case without_gradient:
+      return {"Parameters get no gradient from the loss, and never move.", "no_gradient",
+              "Look for a module that is never called, or for detach or no_grad. Freeze any that "
+              "is meant to stay."};
+    case unused: return {"This example and loss gave no gradient to {0}."};
+    case decay_dominates:
+      return {
+          "The steps mostly shrink the matrices: their cosine with minus the weights is {0:.2f}.",
+          "decay_dominates",
+          "Lower the weight decay. If it is given to Adam, which adds it to the gradient, use "
+          "AdamW."};
+    case epsilon_dominates:
+      return {
+          "Most matrices' gradients are under a tenth of the optimizer's epsilon of {0:.2g}, which "
+          "therefore shrinks their steps.",
+          "large_epsilon",
+          "Lower eps. If it is small already, the gradients vanish: see each layer's "
+          "gradient_rms."};
+    case saturated_attention:
+      return {
+          "Attention's logits have a deviation of {1:.3g}, first in {0}, so each query sees one "
+          "key.",
+          "attention_logits",
+          "Divide the logits by the root of the head size, and check the size of the layer's "
+          "input. In a run, lower the learning rate or add a norm on queries and keys."};
+    case mixed_sequences:
+      return {
+          "A change to one sequence changes the others' outputs, {0:.2g} times as much as its own.",
+          "mixed_sequences", "Check the axes of attention and of each norm, and batch_first."};
+    case unknown_time_axis:
+      return {
+          "Outputs mix along the first axis and not along the second. That is right only if the "
+          "example is [token][sequence]. If it is, set batch_first = False on the model."};
+    case sees_future:
+      return {
+          "A change to the last token changes earlier outputs, {0:.2g} times as much as its own.",
+          "sees_future",
+          "Check the mask, and the axis of the softmax. If the model is not meant to be causal, "
+          "give causal=False."};
+    case stream_dropout:
+      return {"Dropout is on the residual stream, so its noise adds up from layer to layer.",
+              "stream_dropout", "Put it on each branch's output, before the addition."};
+    case collapsed:
+      return {
+          "The tokens have collapsed: their similarity is {1:.4f}, first in {0}. The layers below "
+          "such a point get almost no gradient.",
+          "collapse",
+          "Check that the embeddings tell tokens apart, and use a scheme that suits this depth."};
+    case stream_explodes:
+      return {
+          "The stream grows {0:.3g} times over {1} layers, which is more than additions can give.",
+          "stream_grows",
+          "Look for a second addition of the residual around a block that has its own, or a "
+          "multiplier on it."};
+    case out_of_line:
+      return {
+          "The first layer that is out of line is {0}: its {1} is {2:.3g}, and the median is "
+          "{3:.3g}.",
+          "out_of_line",
+          "Look at that layer's weights, and at the batch or the step at which it left the "
+          "others."};
+    case memorized:
+      return {
+          "The loss goes only from {0:.5g} to {1:.5g} on one batch, which a trained model may know "
+          "already. Give it one that it has not seen."};
+    case not_stepped:
+      return {"The optimizer took no step, since it needs a closure or other ranks."};
 
     case other_sites: return line_to_write("the model's norms are not where {2} has them.");
     case fitting_schemes: return {"\nOr choose a scheme with the model's own norm sites: {0}."};

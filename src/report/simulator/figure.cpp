@@ -28,6 +28,7 @@ std::string setting_text(const Json& value) {
 std::string cell_text(double value) { return std::isnan(value) ? "-" : significant(value, 3); }
 
 Figure figure_of(const JsonField& document) {
+  if (document.has("losses") && document.has("layers")) return layers_figure(document);
   const std::string command = saved_command(document);
   if (document.optional("source")) return outside_figure(document);
   if (document.optional("shard")) {

@@ -30,6 +30,8 @@ struct Figure {
 /// Values may be null or missing.
 Figure figure_of(const JsonField& document);
 Figure ladder_figure(const JsonField& document, const ProbeSettings& settings);
+/// Of deepnorm.torch's diagnose or audit.
+Figure layers_figure(const JsonField& document);
 Figure outside_figure(const JsonField& document);
 Figure training_figure(const JsonField& document, const TrainingSettings& settings);
 Figure sweep_figure(const JsonField& document, const SweepSettings& settings);

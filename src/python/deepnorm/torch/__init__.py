@@ -12,7 +12,7 @@ Only `apply`, and `fold` with a checkpoint, change the model.
 """
 
 from collections.abc import Callable, Sequence
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, TypeVar
 
 import torch
@@ -23,15 +23,17 @@ from .._core import InputError
 from . import _audit, _groups, _guard, _migration, _plan
 from ._ladder import ladder
 from ._observation import inspection
+from ._outputs import Loss
 from ._plan import Plan
-from ._probe import Loss, Optimizers, listed
 from ._reading import read
 from ._running import Example, is_sharded, named_parameters, plain_name, runnable, unwrapped
 from ._trace import trace
+from ._twin import Optimizers, listed
 
 __all__ = [
     "apply",
     "audit",
+    "diagnose",
     "fold",
     "inspect",
     "measure",
@@ -196,12 +198,15 @@ def audit(
     plan: Plan | None = None,
     optimizer: Optimizers | None = None,
     weights: bool = True,
+    rehearse: bool = True,
+    loss: Loss | None = None,
+    causal: bool | None = None,
     strict: bool = False,
     lr: float | None = None,
     steps_like: str | None = None,
     **settings: Any,
 ) -> Result:
-    """Checks the forward pass in both modes, the fresh weights, and the optimizer's groups.
+    """Checks the forward pass in both modes, the fresh weights and the optimizer, and diagnoses.
 
     It judges by a plan, or else by `plan`'s keywords. `weights=False` leaves the weights out, as
     for a resumed run. It never waits for another rank, so of a sharded model it sees the optimizer.
@@ -210,18 +215,44 @@ def audit(
     if own is not None:
         _refuse_beside_plan(settings)
         _plan.parameters_of(model, own)
-    parameters = named_parameters(model)
+    parameters, optimizers = named_parameters(model), [] if optimizer is None else listed(optimizer)
     if own is not None and any(map(is_sharded, parameters.values())):
         frozen = [name for name, parameter in parameters.items() if not parameter.requires_grad]
         seen: dict[str, Any] = {"frozen": frozen}
     else:
-        seen = _audit.model_document(runnable(model), example, weights)
-    names: dict[torch.Tensor, str] = {parameter: name for name, parameter in parameters.items()}
-    optimizers = [] if optimizer is None else listed(optimizer)
-    seen["optimizers"] = [_audit.optimizer_document(each, names) for each in optimizers]
+        seen = _audit.model_document(
+            runnable(model),
+            example,
+            optimizers,
+            weights=weights,
+            rehearse=rehearse,
+            loss=loss,
+            causal=causal,
+        )
+    seen["optimizers"] = [_audit.optimizer_document(each, model) for each in optimizers]
     is_applied = _guard.has_absorbed(model)
     settings |= {"strict": strict, "lr": lr, "steps_like": steps_like, "applied": is_applied}
     return call("torch.audit", settings, (), seen | {"plan": own})
+
+
+def diagnose(
+    model: nn.Module,
+    example: Example,
+    optimizer: Optimizers | None = None,
+    loss: Loss | None = None,
+    causal: bool | None = None,
+) -> Result:
+    """Rehearses a few real steps at the schedule's peak, judges them, and puts everything back.
+
+    It needs no scheme. `loss` takes the model's output. `causal=True` says that no output may
+    depend on a later token, which is otherwise checked only if the attention has such a mask.
+    """
+    model, optimizers = runnable(model), [] if optimizer is None else listed(optimizer)
+    seen = _audit.model_document(
+        model, example, optimizers, both_modes=False, loss=loss, causal=causal
+    )
+    seen["optimizers"] = [_audit.optimizer_document(each, model) for each in optimizers]
+    return call("torch.diagnose", {}, (), seen)
 
 
 def measure(
@@ -237,20 +268,39 @@ def measure(
     `loss` takes the model's output. Without it, the output's own `loss` is used, or else the
     simulator's, on random labels. The step is taken on a float32 copy.
     """
-    return ladder("measure", lambda _: (model, optimizer), example, [1], 1, loss, seed)
+    return ladder("measure", lambda _: (model, optimizer), example, [(1,)], 1, loss, seed)
 
 
 def verify(
-    make: Callable[[int], tuple[nn.Module, Optimizers]],
+    make: Callable[..., tuple[nn.Module, Optimizers]],
     example: Example,
     *,
-    depths: Sequence[int] = (6, 12, 24, 48),
+    depths: Sequence[int] | None = None,
+    sizes: Sequence[tuple[int, int]] | None = None,
     trials: int = 4,
     loss: Loss | None = None,
     seed: int = 0,
 ) -> Result:
-    """Measures `make(layers)`, a fresh model and its optimizer, and judges the rates."""
-    depths = sorted(set(depths))
-    if len(depths) < 2 or depths[0] < 1 or trials < 2:
-        raise InputError("verify needs two depths of 1 or more, and two trials or more.")
-    return ladder("verify", make, example, depths, trials, loss, seed)
+    """Measures fresh models and their optimizers over a ladder, and judges the rates by kind.
+
+    It calls `make(layers)` for `depths`, by default 6 to 48, or `make(layers, width)` for `sizes`.
+    """
+    if not callable(make) or isinstance(make, nn.Module):
+        raise InputError("make must be a function that returns a model and its optimizer.")
+    if depths is not None and sizes is not None:
+        raise InputError("give depths or sizes, and not both.")
+    try:
+        rungs = {(each,) for each in ((6, 12, 24, 48) if depths is None else depths)}
+        own: set[Any] = rungs if sizes is None else {(layers, width) for layers, width in sizes}
+    except (TypeError, ValueError):
+        own = set()
+    numbers = [trials, *(number for size in own for number in size)]
+    if len(own) < 2 or not all(isinstance(n, Integral) and n > 0 for n in numbers) or trials < 2:
+        raise InputError(
+            "verify needs a list of two depths or more, or of (layers, width) as sizes, and two "
+            "trials or more, all as positive whole numbers."
+        )
+    if not isinstance(seed, Integral):
+        raise InputError(f"seed is {seed!r}. Give a whole number.")
+    ordered = sorted(tuple(map(int, size)) for size in own)
+    return ladder("verify", make, example, ordered, int(trials), loss, int(seed))

@@ -1,29 +1,45 @@
 """Gathers all that the audit's judge reads: both modes, the weights and the optimizer."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from . import _guard
 from ._groups import IN_STEP, in_effect
 from ._observation import Document, observation
-from ._probe import learning_rates
+from ._outputs import Loss
 from ._reading import read
-from ._running import Example
+from ._rehearsal import rehearsal
+from ._running import Example, named_parameters
 from ._stepping import kinds_of
 from ._trace import bypassed_parameters, trace
+from ._twin import learning_rates
 
 #: Schedulers keep rates in the groups, and set them later.
 STORED_RATES = ("initial_lr", "max_lr", "swa_lr")
 
 
-def model_document(model: nn.Module, example: Example, weights: bool) -> Document:
-    seen = observation(model, read(trace(model, example)), measured=weights)
+def model_document(
+    model: nn.Module,
+    example: Example,
+    optimizers: Sequence[Optimizer] = (),
+    *,
+    weights: bool = True,
+    both_modes: bool = True,
+    rehearse: bool = True,
+    loss: Loss | None = None,
+    causal: bool | None = None,
+) -> Document:
     training = read(trace(model, example, training=True, gradients=True))
-    seen["training"] = observation(model, training) | {"tensors": []}
+    seen = observation(model, read(trace(model, example)) if both_modes else training, weights)
     seen["unseen"] += ["gradients"] if training.trace.cut_off is None else []
+    if rehearse:
+        seen["rehearsal"] = rehearsal(model, example, optimizers, loss, causal, training)
+    if not both_modes:
+        return seen
+    seen["training"] = observation(model, training, with_tensors=False)
     bypassed = bypassed_parameters(model, example)
     for tensor in seen["tensors"]:
         for stack, index in tensor["places"] if tensor["name"] in bypassed else ():
@@ -31,7 +47,9 @@ def model_document(model: nn.Module, example: Example, weights: bool) -> Documen
     return seen
 
 
-def optimizer_document(optimizer: Optimizer, names: Mapping[Tensor, str]) -> Document:
+def optimizer_document(optimizer: Optimizer, model: nn.Module) -> Document:
+    names = {parameter: name for name, parameter in named_parameters(model).items()}
+
     def number(value: Any) -> float | None:
         return None if value is None else float(value)
 

@@ -85,7 +85,7 @@ class Trace:
     calls: dict[str, list[Node | None]]
     classes: dict[str, type]
     is_finite: bool
-    #: The parameters that are to be trained and that no gradient reaches; None if that is not known.
+    #: The trainable parameters that no gradient reaches; None if that is not known.
     cut_off: set[str] | None
     #: The modules that used a Parameter which the model does not hold.
     unregistered: set[str]

@@ -86,7 +86,7 @@ def _numbers_in(module: nn.Module) -> dict[str, float]:
 
 
 def _attributes(model: nn.Module, base: nn.Module, pairs: dict[str, str]) -> Iterator[list[Any]]:
-    """The numbers that the modules over some parameters hold, such as a head size or a multiplier."""
+    """The numbers in the modules over some parameters, such as a head size or a multiplier."""
     large, small = ({id(p): n for n, p in each.named_parameters()} for each in (model, base))
     own, other = named_parameters(model), named_parameters(base)
     seen = set()

@@ -1,4 +1,4 @@
-"""Opens a checkpoint of release 0.2.0, which kept each multiplier in a buffer beside the weights."""
+"""Opens a checkpoint of release 0.2.0, which kept each multiplier in a buffer."""
 
 import os
 from collections.abc import Mapping, Sequence

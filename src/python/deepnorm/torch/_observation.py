@@ -15,7 +15,7 @@ from ._reading import Reading, Stack, Sublayer, inner_factor
 from ._roles import is_homogeneous, logit_scale
 from ._running import named_parameters, plain_name
 from ._trace import storage_of
-from ._values import alignment, known, moments, views_of
+from ._values import alignment, known, moments, repeats, views_of
 
 Document = dict[str, Any]
 SITES = ("input", "inner", "output", "sum")
@@ -157,16 +157,19 @@ def _tensors(model: nn.Module, reading: Reading, measured: bool) -> Iterator[Doc
                 "input_axes": reading.input_axes.get(name, []),
                 "acts_as": use.acts_as,
                 "moments": [moments(views) for views in experts],
+                "repeats": bool(experts and use.shape) and repeats(tensor.detach()),
                 "alignment": alignment(experts[0]) if experts and use.shape else None,
             }
 
 
-def observation(model: nn.Module, reading: Reading, measured: bool = False) -> Document:
+def observation(
+    model: nn.Module, reading: Reading, measured: bool = False, with_tensors: bool = True
+) -> Document:
     return {
         "schema": 1,
         "unseen": [] if measured else ["weights"],
         "stacks": [_stack(index, reading) for index in range(len(reading.stacks))],
-        "tensors": list(_tensors(model, reading, measured)),
+        "tensors": list(_tensors(model, reading, measured)) if with_tensors else [],
         "puzzles": reading.puzzles,
         "finite": reading.trace.is_finite,
     }

@@ -15,7 +15,15 @@ from . import _guard
 from ._matching import kind_of, target_document
 from ._observation import Document, aliases_of, observation
 from ._reading import read
-from ._running import Example, is_sharded, named_parameters, plain_name, runnable, unwrapped
+from ._running import (
+    Example,
+    is_distributed,
+    is_sharded,
+    named_parameters,
+    plain_name,
+    runnable,
+    unwrapped,
+)
 from ._trace import trace
 from ._values import alignment, has_denormals, moments, rewritten, views_of, whole
 
@@ -145,7 +153,7 @@ def _draws(values: Tensor, init: Mapping[str, Any]) -> Iterator[tuple[list[Tenso
 
 def _common_generator(looks: list[Document], plan: Result) -> torch.Generator | None:
     """Replicas must draw alike, whatever each rank's seed. Equal weights give one seed."""
-    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+    if not is_distributed():
         return None
     pairs = zip(looks, plan["tensors"], strict=True)
     kept = [look for look, tensor in pairs if len(tensor["shape"]) > 1 and not _is_drawn(tensor)]

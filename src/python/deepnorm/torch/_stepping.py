@@ -25,9 +25,11 @@ class Alone(TorchDispatchMode):
     """Raises where an operation would wait for other ranks."""
 
     supports_higher_order_operators = True
+    has_drawn = False
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         refuse_collective(op)
+        self.has_drawn |= torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
         return op(*args, **(kwargs or {}))
 
 

@@ -79,6 +79,17 @@ def alignment(views: list[Tensor]) -> list[float | None] | None:
     return [count, rows.shape[1], known(total / max(count * (count - 1), 1))]
 
 
+def repeats(matrix: Tensor) -> bool:
+    """Whether its rows, or its columns, begin again: shards that were drawn from one seed do."""
+    flat = matrix.flatten(0, -2)
+    for lines in flat, flat.T:
+        starts = [len(lines) // parts for parts in (2, 3, 5, 7) if len(lines) % parts == 0]
+        first = lines[0, :32]
+        if starts and len(first.unique()) > 3 and (lines[starts, :32] == first).all(1).any():
+            return True
+    return False
+
+
 def has_denormals(tensor: Tensor) -> bool:
     """No draw gives one, and the halves of an address in unused memory read as such."""
     if tensor.dtype not in (torch.float32, torch.bfloat16):

@@ -1,0 +1,228 @@
+// Judges a rehearsal. docs/diagnose.md gives each threshold's reason, and the families' distance
+// from it.
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+
+#include "audit/judge/judge.hpp"
+
+namespace deepnorm {
+namespace {
+
+constexpr double least_progress = 1e-3;
+constexpr double most_relative_step = 1;
+constexpr double least_changed = 0.5;
+constexpr double most_shrinkage = 0.5;
+constexpr double least_gradient_over_epsilon = 0.1;
+constexpr double most_fresh_logits = 10;
+constexpr double most_trained_logits = 1000;
+constexpr double most_similarity = 0.99;
+constexpr double most_growth_per_layer = 4;
+constexpr double most_over_median = 100;
+constexpr double most_leak = 1e-3;
+
+/// Of those that were measured; NaN if none was.
+double median_of(std::vector<double> values) {
+  std::erase_if(values, [](double value) { return std::isnan(value); });
+  if (values.empty()) return std::nan("");
+  const auto middle = values.begin() + (std::ssize(values) - 1) / 2;
+  std::nth_element(values.begin(), middle, values.end());
+  return *middle;
+}
+
+/// The name up to its last number, or to its first.
+std::string list_of(const std::string& name, bool is_last) {
+  std::size_t end = is_last ? name.find_last_of("0123456789") : name.find_first_of("0123456789");
+  if (end == std::string::npos) return name;
+  end = name.find_last_not_of("0123456789", end);
+  return end == std::string::npos ? "" : name.substr(0, end + 1);
+}
+
+class StepJudge {
+ public:
+  StepJudge(const Observation& seen, bool is_trained, Assessment& audit)
+      : seen_(seen), run_(*seen.rehearsal), is_trained_(is_trained), audit_(audit) {
+    for (const SeenTensor& tensor : seen.tensors) by_name_.emplace(tensor.name, &tensor);
+  }
+
+  void run() {
+    judge_gradients();
+    judge_leaks();
+    for (const std::string& module : run_.stream_dropout) fail({Topic::stream_dropout}, module);
+    if (std::isnan(run_.losses.front())) return fail({Topic::loss_not_finite}, "the loss");
+    // Both must be high, since the user's loss need not be a cross-entropy.
+    if (!is_trained_ && run_.excess_loss > tolerable_excess &&
+        run_.losses.front() > run_.chance + tolerable_excess)
+      fail({Topic::high_first_loss, {run_.losses.front(), run_.chance}}, "the logits");
+    judge_layers();
+    if (run_.has_steps()) return judge_steps();
+    if (seen_.saw(Aspect::optimizer)) audit_.doubts.push_back({Topic::not_stepped});
+  }
+
+ private:
+  void fail(const Remark& remark, const std::string& name) {
+    audit_.add({remark, seen_.stacks.empty() ? Side::decoder : seen_.stacks.back().side}, name);
+  }
+
+  /// Over the matrices that have a gradient. Most rows of an embedding have none.
+  template <class Value>
+  [[nodiscard]] double median_matrix(Value value) const {
+    std::vector<double> values;
+    for (const RehearsedTensor& one : run_.tensors) {
+      const SeenTensor& tensor = *by_name_.at(one.name);
+      if (one.has_gradient == true && !tensor.is_vector() && tensor.purpose != Purpose::embedding)
+        values.push_back(value(one));
+    }
+    return median_of(values);
+  }
+
+  void judge_gradients() {
+    std::set<std::string> busy_lists;
+    for (const RehearsedTensor& one : run_.tensors) {
+      if (one.has_gradient == true) busy_lists.insert(list_of(one.name, true));
+    }
+    std::vector<std::string> unused;
+    for (const RehearsedTensor& one : run_.tensors) {
+      const SeenTensor& tensor = *by_name_.at(one.name);
+      // A gradient of 0 can be right: for a key's bias, or until a matrix of zeros has moved.
+      const bool is_dead = run_.has_steps() && tensor.purpose == Purpose::matrix;
+      if (one.has_gradient.value_or(false) || (one.has_gradient && !is_dead)) continue;
+      const std::string list = list_of(one.name, true);
+      const bool is_idle_expert = list != list_of(one.name, false) && busy_lists.contains(list);
+      const bool is_needed = (tensor.is_in_layer && !is_idle_expert) || tensor.holds_tokens;
+      is_needed ? fail({Topic::without_gradient}, one.name) : unused.push_back(one.name);
+    }
+    remark_on(audit_.notes, Topic::unused, unused);
+  }
+
+  void judge_leaks() {
+    // Experts' products round differently when the number of their tokens changes.
+    const auto leaks = [](const std::optional<Leak>& leak) {
+      return leak && leak->others > most_leak * leak->own && leak->others > 1e-5 * leak->output_rms;
+    };
+    const auto share = [](const std::optional<Leak>& leak) { return leak->others / leak->own; };
+    const std::optional<Leak>& across =
+        run_.time_axis == 0 ? run_.across_second_axis : run_.across_first_axis;
+    if (leaks(across) && (run_.time_axis || leaks(run_.across_second_axis))) {
+      fail({Topic::mixed_sequences, {share(across)}}, "the output");
+    } else if (leaks(across)) {
+      audit_.doubts.push_back({Topic::unknown_time_axis});
+    }
+    if (leaks(run_.from_future))
+      fail({Topic::sees_future, {share(run_.from_future)}}, "the output");
+  }
+
+  void judge_layers() {
+    std::map<std::string, std::vector<RehearsedLayer>> stacks;
+    for (const RehearsedLayer& layer : run_.layers)
+      stacks[list_of(layer.name, true)].push_back(layer);
+    const auto first = [&](const std::vector<RehearsedLayer>& layers, auto test, auto report) {
+      const auto found = std::find_if(layers.begin(), layers.end(), test);
+      if (found != layers.end()) fail(report(*found), found->name);
+    };
+    const double most_logits = is_trained_ ? most_trained_logits : most_fresh_logits;
+    first(
+        run_.layers, [&](const RehearsedLayer& one) { return one.attention_logits > most_logits; },
+        [](const RehearsedLayer& one) {
+          return Remark{Topic::saturated_attention, {named(one.name), one.attention_logits}};
+        });
+    for (const auto& [name, layers] : stacks) {
+      look_for_stray_layer(layers);
+      if (is_trained_) continue;
+      if (layers.back().token_similarity > most_similarity) {
+        first(
+            layers,
+            [](const RehearsedLayer& one) { return one.token_similarity > most_similarity; },
+            [](const RehearsedLayer& one) {
+              return Remark{Topic::collapsed, {named(one.name), one.token_similarity}};
+            });
+      }
+      const double growth = layers.back().stream_rms / layers.front().stream_rms;
+      if (growth > most_growth_per_layer * static_cast<double>(layers.size()))
+        fail({Topic::stream_explodes, {growth, std::ssize(layers)}}, layers.back().name);
+    }
+  }
+
+  void look_for_stray_layer(const std::vector<RehearsedLayer>& layers) {
+    constexpr std::array<std::pair<const char*, double RehearsedLayer::*>, 3> measures{
+        {{"attention logits' deviation", &RehearsedLayer::attention_logits},
+         {"stream's rms", &RehearsedLayer::stream_rms},
+         {"gradient's rms", &RehearsedLayer::gradient_rms}}};
+    std::optional<Remark> found;
+    std::size_t lowest = layers.size();
+    for (const auto& [title, member] : measures) {
+      std::vector<double> values;
+      values.reserve(layers.size());
+      for (const RehearsedLayer& layer : layers) values.push_back(layer.*member);
+      const double median = median_of(values);
+      // One layer's fault reaches the gradients of all below it, so those come last.
+      const bool is_echo = found && member == &RehearsedLayer::gradient_rms;
+      for (std::size_t i = 0; i < lowest && layers.size() > 2 && median > 0 && !is_echo; ++i) {
+        if (!(values[i] > most_over_median * median)) continue;
+        found = {Topic::out_of_line, {named(layers[i].name), title, values[i], median}};
+        lowest = i;
+      }
+    }
+    // A fresh model's first layer has a far smaller input than the others, and so is always apart.
+    if (found && is_trained_) fail(*found, layers[lowest].name);
+  }
+
+  void judge_steps() {
+    const std::vector<double>& losses = run_.losses;
+    if (std::isnan(losses.back()))
+      return fail({Topic::step_not_finite, {std::ssize(losses) - 1}}, "the loss");
+    const std::size_t known = audit_.findings.size();
+    const double step = median_matrix([](const auto& one) { return one.first_step / one.norm; });
+    if (step > most_relative_step && std::isfinite(step))
+      fail({Topic::huge_step, {step}}, "the optimizer");
+    for (const RehearsedTensor& one : run_.tensors) {
+      if (one.changed < least_changed) fail({Topic::lost_steps}, one.name);
+    }
+    const double shrinkage =
+        median_matrix([](const auto& one) { return one.shrinkage / (one.norm * one.all_steps); });
+    if (shrinkage > most_shrinkage) fail({Topic::decay_dominates, {shrinkage}}, "the optimizer");
+    if (median_matrix([](const auto& one) { return one.gradient / one.epsilon; }) <
+            least_gradient_over_epsilon &&
+        losses.back() > 0.5 * losses.front())
+      fail({Topic::epsilon_dominates, {median_matrix([](const auto& one) { return one.epsilon; })}},
+           "the optimizer");
+    if (audit_.findings.size() == known) judge_progress();
+  }
+
+  /// Without a warm-up the first steps may overshoot, so the best of the later half counts.
+  void judge_progress() {
+    const std::vector<double>& losses = run_.losses;
+    const double first = losses.front();
+    const double best = *std::min_element(losses.begin() + std::ssize(losses) / 2, losses.end());
+    const double margin = least_progress * std::abs(first);
+    if (best < first - margin) return;
+    double slope = 0;
+    for (const RehearsedTensor& one : run_.tensors)
+      slope += std::isnan(one.loss_slope) ? 0 : one.loss_slope;
+    const bool rises = best > first + margin;
+    // A running optimizer's momentum comes from other batches, and its rate may have fallen since.
+    if (is_trained_ && best < first + tolerable_excess)
+      return audit_.doubts.push_back({Topic::memorized, {first, best}});
+    fail({!rises      ? Topic::no_progress
+          : slope > 0 ? Topic::climbs
+                      : Topic::overshoots,
+          {first, best}},
+         "the optimizer");
+  }
+
+  const Observation& seen_;
+  const Rehearsal& run_;
+  bool is_trained_;
+  Assessment& audit_;
+  std::map<std::string, const SeenTensor*> by_name_;
+};
+
+}  // namespace
+
+void judge_rehearsal(const Observation& seen, bool is_trained, Assessment& audit) {
+  audit.rehearsal = seen.rehearsal;
+  StepJudge(seen, is_trained, audit).run();
+}
+
+}  // namespace deepnorm

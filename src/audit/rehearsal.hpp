@@ -1,0 +1,73 @@
+#pragma once
+
+// What a few real steps on copies of a model showed. A number that was not measured is NaN.
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "formats/json_field.hpp"
+
+namespace deepnorm {
+
+struct RehearsedLayer {
+  std::string name;
+  double stream_rms = 0;
+  double gradient_rms = 0;
+  /// Of the squared change of the output in the first step. The layers' sum to under 1.
+  double update_share = 0;
+  /// The standard deviation over a query's keys.
+  double attention_logits = 0;
+  double token_similarity = 0;
+};
+
+struct RehearsedTensor {
+  std::string name;
+  /// Empty if the loss does not depend on it; false if its gradient was 0 in every step.
+  std::optional<bool> has_gradient{};
+  /// The rms in the last step.
+  double gradient = 0;
+  /// Lengths: its own, its first step's, and that of all steps together.
+  double norm = 0;
+  double first_step = 0;
+  double all_steps = 0;
+  /// Dot products: of the first step with the gradient, and of all steps with minus the weights.
+  double loss_slope = 0;
+  double shrinkage = 0;
+  /// For 16 bits with no master weights: the share of its values with a gradient that changed.
+  double changed = 0;
+  double epsilon = 0;
+};
+
+/// The rms changes of the output when one sequence or one token of the input is changed.
+struct Leak {
+  double others = 0;
+  double own = 0;
+  double output_rms = 0;
+};
+
+struct Rehearsal {
+  /// Before each step, and after the last.
+  std::vector<double> losses{};
+  /// Where the output is logits: the loss at chance, and what unknown labels would cost beyond it.
+  double chance = 0;
+  double excess_loss = 0;
+  std::vector<RehearsedLayer> layers{};
+  std::vector<RehearsedTensor> tensors{};
+  std::optional<Leak> across_first_axis{};
+  std::optional<Leak> across_second_axis{};
+  std::optional<Leak> from_future{};
+  /// Empty if nothing shows which axis holds a sequence's tokens.
+  std::optional<std::int64_t> time_axis{};
+  std::optional<bool> is_causal{};
+  /// The modules with dropout on the residual stream.
+  std::vector<std::string> stream_dropout{};
+  /// The optimizer has taken steps before.
+  bool is_resumed = false;
+
+  [[nodiscard]] bool has_steps() const { return losses.size() > 1; }
+};
+
+Rehearsal read_rehearsal(const JsonField& field);
+
+}  // namespace deepnorm
