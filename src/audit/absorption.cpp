@@ -201,10 +201,11 @@ bool needs_roles(const Constants& constants) {
   });
 }
 
-bool needs_larger_input(const SeenStack& stack, const Recipe& recipe) {
+bool needs_other_input(const SeenStack& stack, const Recipe& recipe) {
   constexpr double least_rms = 0.5;
+  constexpr double most_rms = 4;
   return recipe.scheme.branch != Rule{} && !recipe.scheme.norm_sites.sum &&
-         !(stack.input_rms >= least_rms);
+         !(stack.input_rms >= least_rms && stack.input_rms <= most_rms);
 }
 
 // The logits have a deviation of gain·rms·√width, and a token's own one is up to gain·rms·width.

@@ -195,7 +195,8 @@ void read_puzzles(const JsonField& list, Observation& seen) {
   // In the order of their topics.
   const Spellings causes{"foreign_term",  "uneven_norms",      "uneven_multiplier", "hidden_norm",
                          "no_gradient",   "other_axis",        "reordered_stream",  "inner_factor",
-                         "outside_stack", "unknown_operation", "unregistered"};
+                         "outside_stack", "unknown_operation", "unregistered",      "coarse_stream",
+                         "no_activation"};
   std::map<Topic, std::vector<std::string>> modules;
   for (const JsonField& pair : list.items()) {
     const JsonField cause = pair.items().at(0);

@@ -25,6 +25,7 @@ Rehearsal read_rehearsal(const JsonField& field) {
                  .across_second_axis = read_leak(field, "across_second_axis"),
                  .from_future = read_leak(field, "from_future"),
                  .stream_dropout = texts_of(field["stream_dropout"]),
+                 .heavy_dropout = texts_of(field["heavy_dropout"]),
                  .is_resumed = field["resumed"].boolean()};
   if (const auto axis = field.optional("time_axis")) seen.time_axis = axis->whole(0, 1);
   if (const auto causal = field.optional("causal")) seen.is_causal = causal->boolean();
@@ -33,11 +34,11 @@ Rehearsal read_rehearsal(const JsonField& field) {
   double update = 0;
   for (const JsonField& one : field["tensors"].items()) {
     const std::optional<JsonField> has = one.optional("has_gradient");
-    seen.tensors.push_back({one["name"].text(), has ? std::optional(has->boolean()) : std::nullopt,
-                            measured(one, "last_gradient"), measured(one, "norm"),
-                            measured(one, "first_step"), measured(one, "all_steps"),
-                            measured(one, "loss_slope"), measured(one, "shrinkage"),
-                            measured(one, "changed"), measured(one, "eps")});
+    seen.tensors.push_back(
+        {one["name"].text(), has ? std::optional(has->boolean()) : std::nullopt,
+         measured(one, "last_gradient"), measured(one, "norm"), measured(one, "first_step"),
+         measured(one, "all_steps"), measured(one, "loss_slope"), measured(one, "shrinkage"),
+         measured(one, "changed"), measured(one, "eps"), one["may_be_idle"].boolean()});
     if (one.has("update_part")) update += measured(one, "update_part");
   }
   for (const JsonField& one : field["layers"].items()) {

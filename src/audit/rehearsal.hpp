@@ -37,6 +37,8 @@ struct RehearsedTensor {
   /// For 16 bits with no master weights: the share of its values with a gradient that changed.
   double changed = 0;
   double epsilon = 0;
+  /// Another output than the loss has a gradient for it, or it only decides a choice such as top-k.
+  bool may_be_idle = false;
 };
 
 /// The rms changes of the output when one sequence or one token of the input is changed.
@@ -62,6 +64,8 @@ struct Rehearsal {
   std::optional<bool> is_causal{};
   /// The modules with dropout on the residual stream.
   std::vector<std::string> stream_dropout{};
+  /// Those with dropout that keeps under a quarter.
+  std::vector<std::string> heavy_dropout{};
   /// The optimizer has taken steps before.
   bool is_resumed = false;
 

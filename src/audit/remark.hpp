@@ -36,12 +36,13 @@ enum class Topic {
   // Reading a trace.
   no_stack, many_stacks, foreign_term, uneven_norms, uneven_multiplier, hidden_norm, no_gradient,
   other_axis, reordered_stream, inner_factor, outside_stack, unknown_operation, unregistered,
+  coarse_stream, no_activation,
   large_epsilon, unknown_role, idle_in_layer, unreached, shared_weights, other_sublayers,
   unseen_gradients, unseen_forward,
   // The forward pass.
   alpha_in_preln, output_norm, inner_norm, norm_sites, no_last_norm, wrong_residual, wrong_branch,
   wrong_input, alpha_missing, alpha_on_branch, alpha_twice, acts_as_alpha, same_base, override_forward,
-  output_not_finite, small_input, unknown_input, unknown_form, absorbed_form, scheme_warning,
+  output_not_finite, wrong_input_size, unknown_input, unknown_form, absorbed_form, scheme_warning,
   // The matrices.
   matrix_not_finite, constant_matrix, off_centre, copies, repeated_shards, dead_part, outliers, gains_by_layer, too_few_values,
   looks_trained, not_scaled, query_key_scaled, sign_flipped, scaled_twice, wrong_gain,
@@ -60,7 +61,7 @@ enum class Topic {
   // A rehearsal.
   loss_not_finite, step_not_finite, high_first_loss, climbs, overshoots, no_progress, huge_step,
   lost_steps, without_gradient, unused, decay_dominates, epsilon_dominates, saturated_attention,
-  mixed_sequences, unknown_time_axis, sees_future, stream_dropout, collapsed, stream_explodes,
+  mixed_sequences, unknown_time_axis, sees_future, stream_dropout, heavy_dropout, collapsed, stream_explodes,
   out_of_line, memorized, not_stepped,
   // Making and applying a plan.
   other_sites, fitting_schemes, not_understood, cannot_absorb, layer_scale, idle_experts,

@@ -34,7 +34,7 @@ def builds(family: str) -> Iterator[tuple[torch.nn.Module, Any, float]]:
         model = timm.create_model(family, img_size=64)
         yield model, torch.randn(4, 3, 64, 64), VISION_RATE
         return
-    for kind in ("ForMaskedLM", "ForSeq2SeqLM", "ForCausalLM", ""):
+    for kind in ("ForMaskedLM", "ForSeq2SeqLM", "ForSpeechSeq2Seq", "ForCausalLM", ""):
         for head_size in (16, 32):
             try:
                 config, auto = (

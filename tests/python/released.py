@@ -13,7 +13,7 @@ CASES = {
         torch.optim.SGD,
         {"momentum": 0.9, "weight_decay": 0.01},
     ),
-    "lns": ({"scheme": "lns"}, torch.optim.Adam, {"weight_decay": 0.01, "amsgrad": True}),
+    "lns": ({"scheme": "lns"}, torch.optim.Adam, {"amsgrad": True}),
 }
 
 

@@ -65,6 +65,7 @@ def tie_a_gain_to_the_last_norm(model):
 
 
 def use_a_matrix_twice(model):
+    del model[1].f[2]
     model[1].f.forward = lambda x: model[1].f[0](x).relu() @ model[1].f[0].weight
 
 

@@ -75,7 +75,7 @@ def test_other_ways_to_write_it(form):
 
 @pytest.mark.parametrize("cause", WRONG)
 def test_a_mistake_in_the_forward_pass(cause):
-    audit = dn.audit(nameless(4, WRONG[cause]), tokens())
+    audit = dn.audit(nameless(4, WRONG[cause]), tokens(), rehearse=False)
     assert (audit["verdict"], causes(audit), audit.exit_code) == ("fail", [cause], 1)
     assert f"norm({ALPHA:.7g} * x + f(x))" in audit["findings"][0]["fix"]
 
@@ -98,6 +98,9 @@ UNREADABLE = {
     "a detached branch": lambda b, x: b.n(b.k * x + b.f(x).detach()),
     "a tight clamp": lambda b, x: b.n(b.k * x + b.f(x).clamp(-1e-3, 1e-3)),
     "all masked": lambda b, x: b.n(b.k * x + b.f(x).masked_fill(torch.tensor(True), 0)),
+    "a where on the data": lambda b, x: b.n(torch.where((y := b.k * x + b.f(x)) > 0, y, 0)),
+    "a mask from the data": lambda b, x: b.n(b.k * x + (y := b.f(x)) * (y > 0)),
+    "eight bits": lambda b, x: b.n((b.k * x + b.f(x)).to(torch.float8_e5m2).float()),
     "added twice": lambda b, x: b.n(b.k * x + (y := b.f(x)) + y),
     "a rolled skip": lambda b, x: b.n(b.k * x.roll(1, 1) + b.f(x)),
     "a scrambled skip": lambda b, x: b.n(b.k * x.mT.reshape(x.shape) + b.f(x)),

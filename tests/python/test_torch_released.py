@@ -65,6 +65,6 @@ def test_a_checkpoint_of_another_plan_is_refused():
 
 def test_a_weight_that_two_multipliers_share_is_refused():
     model = Net("lns")
-    model[1][0].norm = model[1][1].norm
+    model[1][0].norm.weight = model[1][1].norm.weight
     with pytest.raises(deepnorm.InputError, match="without changing the output"):
         dn.fold(model, EXAMPLE, checkpoint=torch.load(FIXTURES / "lns.pt")["model"])

@@ -94,16 +94,19 @@ class OtherTensors {
     }
   }
 
-  /// A head that is not stored, or is stored as a copy, may be the token table.
+  /// A tied table is stored once, under either name, or twice with the same values.
   void look_for_tied_head() {
-    for (const SeenTensor& table : seen_.tensors) {
-      if (!table.holds_tokens || table.moments.empty() || seen_.stacks.empty()) continue;
-      const auto is_own_head = [&](const SeenTensor& t) {
-        return t.purpose == Purpose::head && t.stored_shape == table.stored_shape &&
-               !t.moments.empty() && t.moments.front().squares != table.moments.front().squares;
-      };
-      if (seen_.names_where(is_own_head).empty()) seen_.stacks.back().tied_head = {table.name};
+    std::vector<const SeenTensor*> tables;
+    for (const SeenTensor& t : seen_.tensors) {
+      const bool is_table = t.holds_tokens || t.purpose == Purpose::head;
+      if (is_table && t.stored_shape.size() == 2 && !t.moments.empty()) tables.push_back(&t);
     }
+    const auto is_like_first = [&](const SeenTensor* t) {
+      return t->moments.front().squares == tables.front()->moments.front().squares;
+    };
+    if (!tables.empty() && !seen_.stacks.empty() &&
+        std::all_of(tables.begin(), tables.end(), is_like_first))
+      seen_.stacks.back().tied_head = {tables.front()->name};
   }
 
  private:

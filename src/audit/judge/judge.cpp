@@ -121,9 +121,10 @@ void add_doubts(const Observation& seen, const Standard& standard, Assessment& a
   }));
   for (const SeenStack& stack : seen.stacks) {
     if (!seen.saw(Aspect::weights) || audit.looks_trained) break;
-    if (!needs_larger_input(stack, target.recipe)) continue;
-    audit.doubts.push_back({std::isnan(stack.input_rms) ? Topic::unknown_input : Topic::small_input,
-                            {name_of(stack.side), stack.input_rms, target.recipe.scheme.name}});
+    if (!needs_other_input(stack, target.recipe)) continue;
+    audit.doubts.push_back(
+        {std::isnan(stack.input_rms) ? Topic::unknown_input : Topic::wrong_input_size,
+         {name_of(stack.side), stack.input_rms, target.recipe.scheme.name}});
   }
   for (const std::string& warning : warnings_about(target.model, target.recipe))
     audit.doubts.push_back({Topic::scheme_warning, {warning}});
@@ -249,8 +250,13 @@ Assessment diagnose(const Observation& seen) {
       audit.add({{Topic::tensor_not_finite}, tensor.side}, tensor.name);
   }
   audit.looks_trained = gains_look_trained(seen).value_or(are_aligned(alignments));
-  std::copy_if(seen.doubts.begin(), seen.doubts.end(), std::back_inserter(audit.doubts),
-               [](const Remark& doubt) { return doubt.topic == Topic::no_gradient; });
+  // Layers that run in a loop are often trained through its last rounds alone.
+  const bool is_recurrent = std::any_of(
+      seen.tensors.begin(), seen.tensors.end(),
+      [](const auto& t) { return t.purpose == Purpose::matrix && t.places.size() > 1; });
+  std::copy_if(
+      seen.doubts.begin(), seen.doubts.end(), std::back_inserter(audit.doubts),
+      [&](const Remark& doubt) { return doubt.topic == Topic::no_gradient && !is_recurrent; });
   finish(seen, audit.looks_trained, false, audit);
   return audit;
 }

@@ -31,12 +31,26 @@ double median_of(std::vector<double> values) {
   return *middle;
 }
 
-/// The name up to its last number, or to its first.
-std::string list_of(const std::string& name, bool is_last) {
-  std::size_t end = is_last ? name.find_last_of("0123456789") : name.find_first_of("0123456789");
-  if (end == std::string::npos) return name;
-  end = name.find_last_not_of("0123456789", end);
-  return end == std::string::npos ? "" : name.substr(0, end + 1);
+constexpr const char* digits = "0123456789";
+
+/// The name up to its last number: a layer's, or an expert's.
+std::string item_of(const std::string& name) {
+  return name.substr(0, name.find_last_of(digits) + 1);
+}
+
+/// The same without that number.
+std::string list_of(const std::string& name) {
+  const std::string item = item_of(name);
+  return item.substr(0, item.find_last_not_of(digits) + 1);
+}
+
+/// Additions make the stream grow as the layer's number at most, but for a jump at an output norm.
+bool multiplies(const std::vector<RehearsedLayer>& layers) {
+  for (std::size_t i = layers.size() / 2; i < layers.size() && i > 0; ++i) {
+    const double ratio = layers[i].stream_rms / layers[i - 1].stream_rms;
+    if (!(ratio > static_cast<double>(i + 1) / static_cast<double>(i))) return false;
+  }
+  return layers.size() > 2;
 }
 
 class StepJudge {
@@ -50,6 +64,7 @@ class StepJudge {
     judge_gradients();
     judge_leaks();
     for (const std::string& module : run_.stream_dropout) fail({Topic::stream_dropout}, module);
+    for (const std::string& module : run_.heavy_dropout) fail({Topic::heavy_dropout}, module);
     if (std::isnan(run_.losses.front())) return fail({Topic::loss_not_finite}, "the loss");
     // Both must be high, since the user's loss need not be a cross-entropy.
     if (!is_trained_ && run_.excess_loss > tolerable_excess &&
@@ -77,21 +92,39 @@ class StepJudge {
     return median_of(values);
   }
 
-  void judge_gradients() {
-    std::set<std::string> busy_lists;
+  /// Whether the example left out an expert, or a whole attention such as Longformer's global one.
+  [[nodiscard]] std::set<std::string> optional_parts() const {
+    std::set<std::string> busy;
+    std::map<std::pair<std::string, std::int64_t>, int> idle_inputs;
     for (const RehearsedTensor& one : run_.tensors) {
-      if (one.has_gradient == true) busy_lists.insert(list_of(one.name, true));
+      const SeenTensor& tensor = *by_name_.at(one.name);
+      if (one.has_gradient == true) busy.insert({list_of(one.name), item_of(one.name)});
+      if (tensor.purpose == Purpose::unreached && tensor.stored_shape.size() == 2)
+        ++idle_inputs[{item_of(one.name), tensor.stored_shape[1]}];
     }
+    std::set<std::string> items;
+    for (const auto& [place, count] : idle_inputs) {
+      const std::string list = list_of(place.first);
+      const bool is_expert = list.find_first_of(digits) != std::string::npos && busy.contains(list);
+      if (busy.contains(place.first) ? count >= 3 : is_expert) items.insert(place.first);
+    }
+    return items;
+  }
+
+  void judge_gradients() {
+    const std::set<std::string> optional = optional_parts();
     std::vector<std::string> unused;
     for (const RehearsedTensor& one : run_.tensors) {
       const SeenTensor& tensor = *by_name_.at(one.name);
       // A gradient of 0 can be right: for a key's bias, or until a matrix of zeros has moved.
       const bool is_dead = run_.has_steps() && tensor.purpose == Purpose::matrix;
       if (one.has_gradient.value_or(false) || (one.has_gradient && !is_dead)) continue;
-      const std::string list = list_of(one.name, true);
-      const bool is_idle_expert = list != list_of(one.name, false) && busy_lists.contains(list);
-      const bool is_needed = (tensor.is_in_layer && !is_idle_expert) || tensor.holds_tokens;
-      is_needed ? fail({Topic::without_gradient}, one.name) : unused.push_back(one.name);
+      const bool is_optional =
+          tensor.purpose == Purpose::unreached && optional.contains(item_of(one.name));
+      const bool is_needed = (tensor.is_in_layer || tensor.holds_tokens) && !is_optional;
+      is_needed && (one.has_gradient || !one.may_be_idle)
+          ? fail({Topic::without_gradient}, one.name)
+          : unused.push_back(one.name);
     }
     remark_on(audit_.notes, Topic::unused, unused);
   }
@@ -115,8 +148,7 @@ class StepJudge {
 
   void judge_layers() {
     std::map<std::string, std::vector<RehearsedLayer>> stacks;
-    for (const RehearsedLayer& layer : run_.layers)
-      stacks[list_of(layer.name, true)].push_back(layer);
+    for (const RehearsedLayer& layer : run_.layers) stacks[list_of(layer.name)].push_back(layer);
     const auto first = [&](const std::vector<RehearsedLayer>& layers, auto test, auto report) {
       const auto found = std::find_if(layers.begin(), layers.end(), test);
       if (found != layers.end()) fail(report(*found), found->name);
@@ -139,7 +171,7 @@ class StepJudge {
             });
       }
       const double growth = layers.back().stream_rms / layers.front().stream_rms;
-      if (growth > most_growth_per_layer * static_cast<double>(layers.size()))
+      if (growth > most_growth_per_layer * static_cast<double>(layers.size()) && multiplies(layers))
         fail({Topic::stream_explodes, {growth, std::ssize(layers)}}, layers.back().name);
     }
   }
@@ -173,9 +205,10 @@ class StepJudge {
     if (std::isnan(losses.back()))
       return fail({Topic::step_not_finite, {std::ssize(losses) - 1}}, "the loss");
     const std::size_t known = audit_.findings.size();
-    const double step = median_matrix([](const auto& one) { return one.first_step / one.norm; });
-    if (step > most_relative_step && std::isfinite(step))
-      fail({Topic::huge_step, {step}}, "the optimizer");
+    // A matrix that starts near 0 grows many times over in any step.
+    const double step = median_matrix(
+        [](const auto& one) { return one.norm > 1e-5 ? one.first_step / one.norm : std::nan(""); });
+    if (step > most_relative_step) fail({Topic::huge_step, {step}}, "the optimizer");
     for (const RehearsedTensor& one : run_.tensors) {
       if (one.changed < least_changed) fail({Topic::lost_steps}, one.name);
     }
@@ -187,7 +220,10 @@ class StepJudge {
         losses.back() > 0.5 * losses.front())
       fail({Topic::epsilon_dominates, {median_matrix([](const auto& one) { return one.epsilon; })}},
            "the optimizer");
-    if (audit_.findings.size() == known) judge_progress();
+    const auto is_left_out = [](const Finding& one) { return one.remark.topic == Topic::no_group; };
+    if (audit_.findings.size() == known &&
+        std::none_of(audit_.findings.begin(), audit_.findings.end(), is_left_out))
+      judge_progress();
   }
 
   /// Without a warm-up the first steps may overshoot, so the best of the later half counts.

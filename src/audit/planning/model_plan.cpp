@@ -199,14 +199,14 @@ class Planner {
   void scale_input(const SeenStack& stack) {
     if (!stack.has_last_norm)
       plan_.warnings.push_back({Topic::missing_last_norm, {name_of(stack.side)}});
-    if (!needs_larger_input(stack, recipe_)) return;
+    if (!needs_other_input(stack, recipe_)) return;
     // A larger table gives larger logits, unless the last norm can make up for it.
     const bool can_scale =
         std::all_of(seen_.stacks.begin(), seen_.stacks.end(),
                     [&](const auto& s) { return !s.tied_head || last_gain(s) != nullptr; });
     if (stack.embeddings.empty() || !(stack.input_rms > 0) || !can_scale) {
       return plan_.warnings.push_back(
-          {std::isnan(stack.input_rms) ? Topic::unknown_input : Topic::small_input,
+          {std::isnan(stack.input_rms) ? Topic::unknown_input : Topic::wrong_input_size,
            {name_of(stack.side), stack.input_rms, recipe_.scheme.name}});
     }
     for (const std::string& name : stack.embeddings) {

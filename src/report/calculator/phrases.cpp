@@ -182,6 +182,8 @@ Phrase phrase_of(Topic topic) {
           "Weights are used that are not the model's parameters, so they are neither trained nor "
           "saved, in {0}.",
           "not_parameters", "Keep layers in an nn.ModuleList, not in a Python list."};
+    case coarse_stream: return {"The residual stream is rounded to 8 bits, in {0}."};
+    case no_activation: return {"A feed-forward branch has no activation function, in {0}."};
     case large_epsilon:
       return {
           "A norm's epsilon is as large as {0:g}, so it shrinks its input and does not normalize "
@@ -242,12 +244,12 @@ Phrase phrase_of(Topic topic) {
     case output_not_finite:
       return {"The model's output holds NaN or infinity.", "not_finite",
               "Check the weights, the example and its masks."};
-    case small_input:
+    case wrong_input_size:
       return {
-          "The {0}'s input has an rms of {1:.2g}, where {2} needs about 1: beside so small a "
-          "stream, the branch multiplier has little effect, and the update grows with depth. Draw "
-          "the embeddings larger. If the head shares them, untie it, or give the last norm a "
-          "gain."};
+          "The {0}'s input has an rms of {1:.2g}, where {2} needs about 1. Beside a smaller stream "
+          "the branch multiplier has little effect, and beside a larger one the branches have "
+          "little. Scale the embeddings. If the head shares them, untie it, or give the last norm "
+          "a gain."};
     case unknown_input:
       return {"The size of the {0}'s input was not seen, and {2} needs an rms of about 1."};
     case unknown_form:
@@ -496,8 +498,12 @@ Phrase phrase_of(Topic topic) {
           "Check the mask, and the axis of the softmax. If the model is not meant to be causal, "
           "give causal=False."};
     case stream_dropout:
-      return {"Dropout is on the residual stream, so its noise adds up from layer to layer.",
-              "stream_dropout", "Put it on each branch's output, before the addition."};
+      return {
+          "Dropout or other noise is on the residual stream, so it adds up from layer to layer.",
+          "stream_dropout", "Put it on each branch's output, before the addition."};
+    case heavy_dropout:
+      return {"Dropout keeps under a quarter of the values.", "heavy_dropout",
+              "Give it the chance of dropping a value, and not that of keeping one."};
     case collapsed:
       return {
           "The tokens have collapsed: their similarity is {1:.4f}, first in {0}. The layers below "

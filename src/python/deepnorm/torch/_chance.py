@@ -24,6 +24,8 @@ def drawn(name: str, given: dict[str, Any], in_place: bool) -> Chance | None:
     if name in ("rand", "rand_like", "uniform"):
         low, high = given.get("from", 0), given.get("to", 1)
         return Chance((low + high) / 2, high - low == 1)
+    if name in ("randn", "randn_like"):
+        return Chance(0)
     if name == "bernoulli":
         keep = given.get("p", 0.5 if in_place else given["self"])
         return Chance(float(keep.float().mean() if isinstance(keep, Tensor) else keep))

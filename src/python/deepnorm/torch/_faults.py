@@ -4,7 +4,7 @@ import itertools
 
 import torch
 
-from ._branch import Reader, State
+from ._branch import Branch, Reader, State
 from ._graph import Node
 from ._rows import mask_before
 
@@ -43,6 +43,11 @@ def _cuts_gradient(reader: Reader, lines: list[Node]) -> bool:
     return is_detached or any(node.loses_gradient for node in (*lines, *inner))
 
 
+def _is_linear_throughout(branch: Branch) -> bool:
+    is_bilinear = any(len(node.active_inputs) > 1 for _, node in branch.passed)
+    return not is_bilinear and all(state is not State.GATE for state, _ in branch.passed)
+
+
 def faults_of(reader: Reader, entries: list[Node], link: list[Node]) -> list[str]:
     """`entries` are where the branches leave the fork, and `link` leads on from the sum."""
     addition, steps = reader.addition, reader.steps
@@ -53,6 +58,10 @@ def faults_of(reader: Reader, entries: list[Node], link: list[Node]) -> list[str
         faults.append("reordered_stream")
     if _cuts_gradient(reader, [*stream, *heads, *reader.tail_nodes]):
         faults.append("no_gradient")
+    if any(getattr(node.args.get("dtype"), "itemsize", 0) == 1 for node in stream):
+        faults.append("coarse_stream")
+    if any(branch.kind == "ffn" and _is_linear_throughout(branch) for branch in reader.branches):
+        faults.append("no_activation")
     widths = {0, *(branch.last.rows for branch in reader.branches)}
     spans = {step.span for node in (*link, *heads) if (step := steps[node])}
     return faults + (["other_axis"] if len(widths) > 1 and spans - widths else [])

@@ -18,7 +18,8 @@ def _is_mask(tensor: Tensor) -> bool:
 def _changed(part: Tensor, whole: Tensor) -> Tensor:
     """Other values that the model is known to take."""
     if whole.is_floating_point():
-        return part + whole.std() * torch.randn_like(part)
+        noise = torch.randn(part.shape, generator=torch.Generator().manual_seed(0))
+        return part + whole.std() * noise.to(part)
     values = whole.unique()
     return values[(torch.searchsorted(values, part.contiguous()) + 1) % len(values)]
 

@@ -133,6 +133,11 @@ def migrated_weights(
         state |= dict.fromkeys(own, saved)
     if odd := state.keys() ^ {plain_name(key) for key in model.state_dict()}:
         raise InputError(f"{min(odd)!r} is in only one of the model and the checkpoint.")
+    modules = {_module_name(name) for name, _ in model.named_modules(remove_duplicate=False)}
+    if lost := multipliers.keys() - modules:
+        raise InputError(
+            f"the checkpoint has a multiplier on {min(lost)!r}, which the model lacks."
+        )
     carriers, folded = _carriers(model, example, multipliers), dict(state)
     for name, (factor, offset) in carriers.items():
         values = state[name].double() * factor + offset * (factor - 1)

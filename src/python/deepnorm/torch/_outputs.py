@@ -38,6 +38,7 @@ def gives_logits(trace: Trace) -> bool:
 
 def random_label_loss(output: Tensor, is_logits: bool) -> Tensor:
     """The labels, and a head if it needs one, are the same at every call."""
+    output = output.flatten(1) if output.shape[-1] == 1 else output  # A pooled image, or a score.
     generator, width = torch.Generator().manual_seed(torch.initial_seed()), output.shape[-1]
     logits = output.reshape(-1, width)
     logits = logits if logits.dtype == torch.float64 else logits.float()

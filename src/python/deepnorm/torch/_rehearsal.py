@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._core import InputError
+from ._graph import Node
 from ._groups import in_effect
 from ._layers import Layer, LayerWatch, layers_of
 from ._leaks import leaks
@@ -57,6 +58,14 @@ def _keeps_remainders(state: dict[str, Any], parameter: Tensor) -> bool:
     )
 
 
+def _choosing(reading: Reading) -> set[str]:
+    """The parameters that reach the output only through a top-k, as a sparse attention's index."""
+    needed = {node for node in reading.trace.nodes if node.name == "topk"}
+    for node in reversed(reading.trace.nodes):
+        needed.update(node.inputs if node in needed else ())
+    return {name for node in needed for name in node.parameters} - reading.reached.keys()
+
+
 class _Rehearsal:
     def __init__(
         self, model: nn.Module, example: Example, loss: Loss | None, reading: Reading, twin: Twin
@@ -64,7 +73,14 @@ class _Rehearsal:
         self._model, self._example, self._loss, self._twin = model, example, loss, twin
         self._is_logits = gives_logits(reading.trace)
         self.parameters = {n: p for n, p in named_parameters(model).items() if p in twin.origins}
-        self.tensors: dict[Tensor, Document] = {p: {"name": n} for n, p in self.parameters.items()}
+        cut_off, choosing = reading.trace.cut_off, _choosing(reading)
+        self.tensors: dict[Tensor, Document] = {
+            p: {
+                "name": n,
+                "may_be_idle": n in choosing or (cut_off is not None and n not in cut_off),
+            }
+            for n, p in self.parameters.items()
+        }
         self.losses: list[float] = []
 
     def _forward(self, watch: Any = None) -> Any:
@@ -182,6 +198,21 @@ def _stream_dropouts(training: Reading) -> list[str]:
     return list(dict.fromkeys(found))
 
 
+def _heavy_dropouts(training: Reading) -> list[str]:
+    def kept(node: Node) -> float:
+        if node.name == "native_dropout":
+            return float(1 - node.args["p"])
+        return node.chance.mean if node.chance and node.name == "bernoulli" else 1
+
+    sublayers = (sublayer for stack in training.stacks for sublayer in stack.sublayers)
+    nodes = training.trace.nodes
+    return [
+        each.module
+        for each in sublayers
+        if any(kept(node) < 0.25 for node in nodes[each.addition.fork.id : each.addition.end.id])
+    ]
+
+
 def rehearsal(
     model: nn.Module,
     example: Example,
@@ -221,6 +252,7 @@ def rehearsal(
         "tensors": list(numbers),
         "layers": [run.layer_document(layer, calls[layer.name]) for layer in layers],
         "stream_dropout": _stream_dropouts(training),
+        "heavy_dropout": _heavy_dropouts(training),
     }
 
 

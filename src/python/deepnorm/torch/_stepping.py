@@ -83,10 +83,10 @@ def kind_of(optimizer: Optimizer, group: Mapping[str, Any], alone: bool = True) 
 
 
 def decays_through_gradient(optimizer: Optimizer, group: Mapping[str, Any]) -> bool:
-    """As Adam does, which then normalizes the decay, and AdamW does not."""
+    """As Adam does. It then normalizes the decay, whose step no longer follows the weights."""
     try:
         with random_state_kept(0), torch.inference_mode(False):
-            low, high = (_last_step(optimizer, group, 1, 0, decay) for decay in (0.1, 0.4))
+            low, high = (_last_step(optimizer, group, size, 0, 0.1) for size in (1, LARGER))
     except Exception:
         return False
     return bool(0 < high.norm() < 2 * low.norm())
