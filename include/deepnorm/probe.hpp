@@ -172,10 +172,4 @@ ProbeResult measure(const ProbeSettings& settings, const Execution& execution = 
 ProbeResult verify(const ProbeSettings& settings, const Execution& execution = {},
                    const Progress& progress = {}, std::optional<Shard> shard = {});
 
-/// A learning rate to start from, which is not the best one: docs/learning-rate.md has the rule and
-/// its evidence. Empty for a point in doubt, such as a collapsed stack, and for an optimizer that
-/// the evidence does not cover. `recipe` is that of the point's series.
-std::optional<double> starting_learning_rate(const ProbeResult& result, const Recipe& recipe,
-                                             const Point& point);
-
 }  // namespace deepnorm

@@ -18,7 +18,7 @@ struct SweepSettings {
   TrainingSettings training;
   /// The layers of the deeper stack. Empty: the model's own.
   std::vector<std::int64_t> depths{};
-  /// Empty: at each point, seven that are 3 times apart, around the starting rate.
+  /// Empty: at each point, seven that are 3 times apart, around one that the probe gives.
   std::vector<double> learning_rates{};
   std::int64_t trials = 3;
 };
@@ -33,7 +33,6 @@ struct SweepOutcome {
 /// The runs of one recipe at one depth.
 struct SweepPoint {
   Model model;
-  std::optional<double> starting_learning_rate{};
   /// Rising.
   std::vector<double> learning_rates{};
   /// Rate by rate, and then by trial. Empty where a run is another shard's, or was not reached.

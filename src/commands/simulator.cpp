@@ -2,7 +2,6 @@
 
 #include "commands/command.hpp"
 #include "deepnorm/error.hpp"
-#include "experiment/starting_rate.hpp"
 #include "formats/files.hpp"
 #include "report/simulator/figure.hpp"
 #include "report/simulator/reports.hpp"
@@ -88,19 +87,6 @@ double share_of(const std::optional<Shard>& shard) {
   return 1 / static_cast<double>(std::max<std::int64_t>(1, shard.value_or(Shard{}).count));
 }
 
-/// A narrow run's starting rate is not the real model's.
-void name_real_measure(Arguments& arguments, const Simulation& s) {
-  if (!s.narrowed_from || !offers_starting_rate(s)) return;
-  const std::string model =
-      arguments.words_without({"--narrow", "--depths", "--compare", "--trials", "--batch", "--seq",
-                               "--lr", "--lrs", "--text", "--steps", "--warmup", "--optimizer",
-                               "--train", "--json", "--csv", "--html", "--svg"});
-  arguments.say("note",
-                fmt::format("the real model's starting lr comes from:\n  deepnorm-sim measure{} "
-                            "--optimizer {} --train all --depths {} --trials 2",
-                            model, name_of(s.optimizer), s.model.depth()));
-}
-
 struct ProbeHandler {
   bool is_verification;
   ProbeSettings settings{};
@@ -128,7 +114,6 @@ struct ProbeHandler {
         "Fewer --trials, or lower --depths, are quicker.");
     const auto probe = is_verification ? verify : measure;
     const ProbeResult result = probe(settings, execution, progress, shard);
-    if (!shard) name_real_measure(arguments, s);
     return outputs.deliver(arguments, report(result));
   }
 };
@@ -191,7 +176,6 @@ struct SweepHandler {
         begin_run(arguments, estimated_seconds(settings, execution) * share_of(shard), s,
                   "Fewer --trials or --lrs, or lower --depths, are quicker.");
     const SweepResult result = sweep(settings, execution, progress, shard);
-    if (!shard) name_real_measure(arguments, s);
     return outputs.deliver(arguments, report(result));
   }
 };

@@ -7,7 +7,6 @@
 #include <map>
 
 #include "deepnorm/error.hpp"
-#include "experiment/starting_rate.hpp"
 #include "experiment/statistics.hpp"
 #include "experiment/verdict.hpp"
 #include "support/text.hpp"
@@ -80,15 +79,6 @@ Rung read_rung(const JsonField& field, const Point& point, const OutsideRates::D
   return rung;
 }
 
-/// Only the exact names, since a variant such as RAdam takes quite another first step.
-std::optional<Optimizer> tested_optimizer(const std::string& names) {
-  const std::map<std::string, Optimizer> known{
-      {"adam", Optimizer::adam}, {"adamw", Optimizer::adam},     {"fusedadam", Optimizer::adam},
-      {"muon", Optimizer::muon}, {"adam+muon", Optimizer::muon}, {"adamw+muon", Optimizer::muon}};
-  const auto found = known.find(fold_name(names));
-  return found == known.end() ? std::nullopt : std::optional(found->second);
-}
-
 }  // namespace
 
 OutsideRates read_outside_rates(const JsonField& document, bool with_verdict) {
@@ -103,7 +93,6 @@ OutsideRates read_outside_rates(const JsonField& document, bool with_verdict) {
   }
   OutsideRates rates{.series = {{.scheme = {.name = text_at("name", "your model")}}, {}},
                      .about = text_at("about", "")};
-  rates.optimizer = tested_optimizer(text_at("optimizer", ""));
   std::map<std::int64_t, JsonField> by_depth;
   for (const JsonField& field : list.items()) {
     if (by_depth.emplace(field["layers"].whole(1, max_layers), field).second) continue;
@@ -124,9 +113,6 @@ OutsideRates read_outside_rates(const JsonField& document, bool with_verdict) {
     rates.details.push_back(read_details(field));
     const Point& point = rates.series.points.back();
     ladder.rungs.push_back(read_rung(field, point, rates.details.back()));
-    if (rates.optimizer)
-      rates.details.back().starting_learning_rate =
-          trusted_starting_rate({.rungs = {ladder.rungs.back()}}, *rates.optimizer);
   }
   if (with_verdict) rates.series.judgement = judge(ladder);
   rates.doubts = with_verdict ? rates.series.judgement->doubts : doubts_about(ladder);

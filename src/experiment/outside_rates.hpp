@@ -13,15 +13,12 @@ struct OutsideRates {
     PerSide<std::optional<std::int64_t>> layers{};
     std::optional<std::int64_t> sublayers{};
     std::optional<double> encoder_token_similarity{};
-    std::optional<double> starting_learning_rate{};
   };
   /// Its scheme's name is the model's. It has a judgement if one was asked for.
   Series series;
   std::vector<Details> details{};
   /// How the rates were measured, in the user's words.
   std::string about{};
-  /// What took the steps, on every tensor; empty if that is not known.
-  std::optional<Optimizer> optimizer{};
   /// The judgement's, or without one those about the points.
   std::vector<LadderDoubt> doubts{};
 };

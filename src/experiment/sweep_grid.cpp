@@ -8,7 +8,6 @@
 #include "deepnorm/error.hpp"
 #include "experiment/ladder.hpp"
 #include "experiment/simulation.hpp"
-#include "experiment/starting_rate.hpp"
 #include "experiment/statistics.hpp"
 #include "experiment/training_run.hpp"
 #include "support/lists.hpp"
@@ -16,9 +15,12 @@
 namespace deepnorm {
 namespace {
 
-/// Pre-norm stacks do best up to ten times above the starting rate.
+/// Pre-norm stacks do best up to ten times above the centre.
 constexpr int rates_on_each_side = 3;
 constexpr double grid_ratio = 3;
+/// η·rate at a grid's centre: how far the first step moves an output of size 1. Training breaks
+/// down near one value of it, which tests/bench/starting_rate.py finds.
+constexpr PerOptimizer<double> central_move{{0.1, 0.2, 0.03, 0.1}};
 
 }  // namespace
 
@@ -62,7 +64,7 @@ std::optional<std::size_t> SweepPoint::highest() const {
   return std::nullopt;
 }
 
-ProbeSettings starting_probe(const SweepSettings& settings) {
+ProbeSettings centring_probe(const SweepSettings& settings) {
   ProbeSettings probe{settings.training.simulation, settings.depths};
   probe.simulation.batch = Simulation{}.batch;
   probe.simulation.sequence_length = Simulation{}.sequence_length;
@@ -71,7 +73,7 @@ ProbeSettings starting_probe(const SweepSettings& settings) {
 
 SweepResult plan_sweep(SweepSettings settings) {
   require_trainable(settings.training);
-  const ProbeResult ladder = plan_probe(starting_probe(settings), false);
+  const ProbeResult ladder = plan_probe(centring_probe(settings), false);
   settings.depths = ladder.settings.depths;
   std::vector<double>& rates = settings.learning_rates;
   std::for_each(rates.begin(), rates.end(), validate_learning_rate);
@@ -91,10 +93,7 @@ SweepResult plan_sweep(SweepSettings settings) {
     result.series.push_back({series.recipe});
     for (const Point& point : series.points)
       result.series.back().points.push_back(
-          {point.model,
-           {},
-           rates,
-           std::vector<std::optional<SweepOutcome>>(grid * settings.trials)});
+          {point.model, rates, std::vector<std::optional<SweepOutcome>>(grid * settings.trials)});
   }
   return result;
 }
@@ -104,11 +103,9 @@ void centre_grids(SweepResult& result, const ProbeResult& probe) {
   for (std::size_t series = 0; series < result.series.size(); ++series) {
     auto measured = probe.series[series].points.begin();
     for (SweepPoint& point : result.series[series].points) {
-      point.starting_learning_rate =
-          starting_learning_rate(probe, probe.series[series].recipe, *measured);
+      const double by_rule = central_move[training.simulation.optimizer] / (measured++)->rate();
       const double centre =
-          rate_by_rule(*measured++, training.simulation.optimizer).value_or(training.learning_rate);
-      if (!result.settings.learning_rates.empty()) continue;
+          by_rule > 0 && std::isfinite(by_rule) ? rounded(by_rule, 2) : training.learning_rate;
       for (int i = -rates_on_each_side; i <= rates_on_each_side; ++i)
         point.learning_rates.push_back(rounded(centre * std::pow(grid_ratio, i), 2));
     }

@@ -7,9 +7,9 @@ namespace deepnorm {
 /// The result of these settings before any run. Throws InputError if they are bad.
 SweepResult plan_sweep(SweepSettings settings);
 
-/// The probe that gives the starting rates: the same stacks, with the probe's own batch and trials.
-ProbeSettings starting_probe(const SweepSettings& settings);
-/// Gives each point its starting rate, and its grid unless the settings have one.
+/// The probe that centres the grids: the same stacks, with the probe's own batch and trials.
+ProbeSettings centring_probe(const SweepSettings& settings);
+/// Gives each point its grid.
 void centre_grids(SweepResult& result, const ProbeResult& probe);
 
 /// The indices of the point's runs that belong to the shard.

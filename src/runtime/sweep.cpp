@@ -133,10 +133,13 @@ SweepResult sweep(const SweepSettings& settings, const Execution& execution,
   result.precision = execution.precision;
   result.shard = shard;
   SweepSchedule schedule(result, execution);
-  const ProbeResult probe = measure(starting_probe(settings), execution,
-                                    [&](double) { return !progress || progress(0); });
-  if (!probe.partial) centre_grids(result, probe);
-  result.partial = probe.partial || !schedule.run(progress);
+  if (settings.learning_rates.empty()) {
+    const ProbeResult probe = measure(centring_probe(settings), execution,
+                                      [&](double) { return !progress || progress(0); });
+    result.partial = probe.partial;
+    if (!probe.partial) centre_grids(result, probe);
+  }
+  result.partial = result.partial || !schedule.run(progress);
   return result;
 }
 

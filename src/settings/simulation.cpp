@@ -117,9 +117,8 @@ Table sweep_settings(SweepSettings& sweep, Execution& execution) {
       sweep.training, execution,
       {setting("depths", sweep.depths, list_of(layer_count()),
                "The deeper stack's layers at each point. Default: the model's."),
-       setting(
-           "lrs", sweep.learning_rates, list_of(positive()),
-           "The learning rates. Default: seven around each point's starting rate, 3 times apart."),
+       setting("lrs", sweep.learning_rates, list_of(positive()),
+               "The learning rates. Default: seven for each point, 3 times apart."),
        setting("trials", sweep.trials, whole("N", 1, max_trials),
                "Runs at each rate, with other weights and batches.")});
 }

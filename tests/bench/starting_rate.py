@@ -1,4 +1,4 @@
-"""Tests the rule for the starting learning rate, for docs/learning-rate.md.
+"""Tests the learning rate at the centre of a sweep's grid, for docs/learning-rate.md.
 
 Usage: starting_rate.py run OPTIMIZER TEXT RESULTS [COUNT]   sweeps the first COUNT settings
        starting_rate.py report RESULTS
@@ -111,6 +111,12 @@ def best_over(sweep, move):
     return float(min(workable, key=lambda row: float(row["loss"]))["move"]) / move
 
 
+def is_near_best(sweep, move):
+    """Within 10 times. A best rate at the top of the grid may lie further still."""
+    ratio = best_over(sweep, move)
+    return 0.1 <= ratio <= 10 and not math.isclose(ratio * move, max(sweep))
+
+
 def report(results):
     sweeps = collections.defaultdict(lambda: collections.defaultdict(dict))
     for row in rows_in(Path(results)):
@@ -131,11 +137,14 @@ def report(results):
         words = collections.Counter(sweep[move]["diagnosis"] for sweep in test)
         print(f"  On the other {len(test)}: {dict(words)}")
         for kind, title in ("True", "post-norm"), ("False", "pre-norm"):
-            alike = [
-                s for s in test if s[move]["post_norm"] == kind and any(map(works, s.values()))
-            ]
-            ratios = sorted(round(best_over(sweep, move), 2) for sweep in alike)
-            print(f"  {title}: best over start, median {statistics.median(ratios)}: {ratios}")
+            alike = [sweep for sweep in test if sweep[move]["post_norm"] == kind]
+            learned = [sweep for sweep in alike if sweep[move]["diagnosis"] == "learned"]
+            near = [sweep for sweep in learned if is_near_best(sweep, move)]
+            ratios = sorted(
+                round(best_over(s, move), 2) for s in alike if any(map(works, s.values()))
+            )
+            print(f"  {title}: of {len(alike)}, {len(learned)} learned, {len(near)} near the best")
+            print(f"    best over centre, median {statistics.median(ratios)}: {ratios}")
         for index, sweep in own.items():
             if not works(sweep[move]):
                 others = [each for each, row in sweep.items() if works(row)]

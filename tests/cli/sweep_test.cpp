@@ -52,12 +52,18 @@ TEST_CASE("an interrupted sweep keeps its complete points", "[slow]") {
   CHECK(outcome.json()["results"].items().at(0)["points"].items().size() == 1);
 }
 
-TEST_CASE("a narrow run names the measure that gives the real starting rate") {
-  const Outcome narrow = sim(
-      "measure --arch decoder -M 1 --width 256 --heads 4 --narrow --optimizer adam --train all");
-  CHECK_CONTAINS(narrow.out, "not yours");
-  CHECK_CONTAINS(narrow.err, "--width 256");
-  CHECK(narrow.err.find("--narrow") == std::string::npos);
+TEST_CASE("no starting rate is offered, and the text says how to find a learning rate") {
+  const std::string call = "measure --arch decoder -M 1 --optimizer muon --train all";
+  CHECK(sim(call + " --json")
+            .json()["results"]
+            .items()
+            .at(0)["points"]
+            .items()
+            .at(0)["starting_lr"]
+            .is_null());
+  const std::string text = sim(call).out;
+  CHECK_CONTAINS(text, "--base-width");
+  CHECK_CONTAINS(text, "match_rms_adamw");
 }
 
 }  // namespace

@@ -61,19 +61,16 @@ TEST_CASE("an encoder on text is never ended early, since it starts flat", "[slo
   CHECK(sweep(settings).series[0].points[0].outcomes_at(0)[0].steps == 210);
 }
 
-TEST_CASE("the grid is centred on the starting rate, which a collapsed stack lacks") {
+TEST_CASE("the grid is centred where the first step moves the output by 0.2") {
   SweepSettings settings = small_sweep(1);
   settings.learning_rates = {};
   const SweepPoint point = sweep(settings).series[0].points[0];
-  CHECK(point.learning_rates.at(3) == point.starting_learning_rate);
   CHECK_CLOSE(point.learning_rates.at(6) / point.learning_rates.at(0), 729, 0.1);
-  const test::Outcome collapsed = test::sim(
-      "measure --arch encoder -N 24 --width 16 --scheme postln --compare deepnorm --optimizer adam "
-      "--train all --trials 2 --json");
-  const auto results = collapsed.json()["results"].items();
-  CHECK(results.at(0)["points"].items().at(0)["starting_lr"].is_null());
-  const JsonField sound = results.at(1)["points"].items().at(0);
-  CHECK_CLOSE(sound["starting_lr"].number() * sound["rate"].number(), 0.2, 0.05);
+  Simulation probe = settings.training.simulation;
+  probe.batch = 4;
+  probe.sequence_length = 16;
+  const double rate = measure({probe, settings.depths}).series[0].points[0].rate();
+  CHECK_CLOSE(point.learning_rates.at(3) * rate, 0.2, 0.05);
 }
 
 }  // namespace

@@ -119,8 +119,6 @@ void add_results(SweepResult& whole, const SavedShard& saved) {
                          " differs from the other shards', as it can between kinds of machine. Run "
                          "them again with --lrs.");
       }
-      if (const auto start = points[index].optional("starting_lr"))
-        point.starting_learning_rate = start->number();
       const std::vector<std::int64_t> own = trainings_of_shard(whole, series, index, saved.shard);
       auto place = own.begin();
       for (const JsonField& outcome : saved.items(points[index]["runs"], own.size())) {

@@ -36,6 +36,7 @@ Json point_json(const Point& point, bool is_shard) {
   if (point.model.arch() == Arch::encdec)
     json["encoder_token_similarity"] =
         is_shard ? Json() : Json(point.token_similarity(Side::encoder));
+  json["starting_lr"] = nullptr;  // No rule has earned one: see docs/learning-rate.md.
   if (is_shard) {
     for (const Side side : point.model.sides())
       json["trial_token_similarities"][name_of(side)] = similarities[side];
@@ -64,11 +65,8 @@ Status status_of(const std::optional<Judgement>& judgement) {
 Json series_json(const ProbeResult& result, const Series& series) {
   Json points = Json::array();
   for (const Point& point : series.points) {
-    if (result.shard || point.complete()) {
+    if (result.shard || point.complete())
       points.push_back(point_json(point, result.shard.has_value()));
-      points.back()["starting_lr"] =
-          result.shard ? std::nullopt : starting_learning_rate(result, series.recipe, point);
-    }
   }
   Json json = {{"scheme", series.recipe.scheme.name}, {"points", points}};
   if (result.is_verification) {
@@ -143,7 +141,6 @@ Report outside_report(const OutsideRates& rates, const std::string& command,
                   {"layers", series.points[i].model.depth()}});
     if (details.encoder_token_similarity)
       point["encoder_token_similarity"] = details.encoder_token_similarity;
-    point["starting_lr"] = details.starting_learning_rate;
     result["points"].push_back(point);
   }
   if (series.judgement) add_judgement(series.judgement, std::nullopt, result);

@@ -5,7 +5,6 @@
 
 #include "deepnorm/growth.hpp"
 #include "experiment/ladder.hpp"
-#include "experiment/starting_rate.hpp"
 #include "experiment/verdict.hpp"
 #include "report/simulator/reports.hpp"
 #include "support/numbers.hpp"
@@ -139,32 +138,13 @@ std::string coverage_text(const Simulation& s) {
          (s.narrowed_from ? wrapped(narrowing_text(s, false)) : "");
 }
 
-/// For the model's own depth, or without a verdict for each that was measured.
-std::string starting_text(const ProbeResult& result) {
-  const Simulation& s = result.settings.simulation;
-  if (!offers_starting_rate(s)) return {};
-  std::vector<Row> rows{{"starting lr", "layers", "scheme"}};
-  for (const Series& series : result.series) {
-    for (const Point& point : series.points) {
-      if (result.is_verification && point.model.depth() != s.model.depth()) continue;
-      const std::optional<double> rate = starting_learning_rate(result, series.recipe, point);
-      const bool is_collapsed =
-          has_doubt(doubts_about(simulated_ladder(result, series.recipe, {point})),
-                    LadderDoubt::Kind::collapsed);
-      rows.push_back({rate           ? fmt::format("{:g}", *rate)
-                      : is_collapsed ? "none: collapsed"
-                                     : "none",
-                      depth_text(point.model), series.recipe.scheme.name});
-    }
-  }
-  std::string remark = starting_rate_text(s.optimizer);
-  if (s.narrowed_from)
-    remark += " It is the narrow model's, and not yours. For yours, run measure without --narrow.";
-  if (s.batch != Simulation{}.batch || s.sequence_length != Simulation{}.sequence_length)
-    remark +=
-        " The rule was tested with the probe's default --batch and --seq, whatever the batch in "
-        "training.";
-  return rows.size() == 1 ? "" : '\n' + table_text(rows, "lrl") + '\n' + wrapped(remark);
+/// For a run like real training, whose reader may be after a learning rate.
+std::string learning_rate_text(const Simulation& s) {
+  if (s.trained != Trained::all) return {};
+  return wrapped(fmt::format(
+      "For a learning rate, sweep a small model, and carry its best one over with --base-width and "
+      "--base-layers.{}",
+      s.optimizer == Optimizer::muon ? " Muon is scaled here as PyTorch's match_rms_adamw." : ""));
 }
 
 /// measure has no verdict to carry these doubts.
@@ -183,14 +163,10 @@ std::string doubts_text(const ProbeResult& result) {
 
 std::string outside_text(const OutsideRates& rates, const std::string& note) {
   const Series& series = rates.series;
-  std::vector<Row> rows{{"layers", "trials", "rate", "token similarity", "starting lr"}};
-  auto details = rates.details.begin();
-  bool has_start = false;
+  std::vector<Row> rows{{"layers", "trials", "rate", "token similarity"}};
   for (const Point& point : series.points) {
-    const std::optional<double> start = (details++)->starting_learning_rate;
-    has_start = has_start || start;
     rows.push_back({depth_text(point.model), std::to_string(point.trials.size()), rate_cell(point),
-                    similarity_cell({point}), start ? fmt::format("{:g}", *start) : "-"});
+                    similarity_cell({point})});
   }
   std::string text =
       wrapped(
@@ -201,8 +177,7 @@ std::string outside_text(const OutsideRates& rates, const std::string& note) {
         "\n{}: the slope of log(rate) against log(depth) is {}. Under {} counts as bounded.\n",
         verdict_cell(j->verdict), slope_cell(*j), slope_threshold);
   }
-  return text + (note.empty() ? "" : wrapped(note)) +
-         (has_start ? wrapped(starting_rate_text(*rates.optimizer)) : "");
+  return text + (note.empty() ? "" : wrapped(note));
 }
 
 std::string probe_text(const ProbeResult& result) {
@@ -227,11 +202,12 @@ std::string probe_text(const ProbeResult& result) {
         rows.push_back({s.recipe.scheme.name, ratio_cell(s), similarity_cell(s.points)});
       text += '\n' + table_text(rows, "l");
     }
-    return text + doubts_text(result) + '\n' + coverage_text(simulation) + starting_text(result);
+    return text + doubts_text(result) + '\n' + coverage_text(simulation) +
+           learning_rate_text(simulation);
   }
   text += verdict_table(result) + coverage_text(simulation);
   const bool grows = result.series.front().judgement->verdict == Verdict::grows;
-  return text + (grows ? remedy_for_growth(result) : "") + starting_text(result);
+  return text + (grows ? remedy_for_growth(result) : "") + learning_rate_text(simulation);
 }
 
 }  // namespace deepnorm

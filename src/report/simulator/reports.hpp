@@ -65,8 +65,6 @@ std::string task_text(const TrainingSettings& settings);
 std::string schedule_text(const TrainingSettings& settings);
 /// What the losses on a text are held to, and why they may mislead; empty without a text.
 std::string text_remarks(const TrainingSettings& settings, const std::optional<TextFacts>& text);
-/// What a starting rate is, and where the rule is known to fail.
-std::string starting_rate_text(Optimizer optimizer);
 /// "simd (AVX2)".
 std::string backend_text(const BackendUsed& backend, Precision precision);
 /// "SGD on the weight matrices".

@@ -11,7 +11,7 @@ Json sweep_point_json(const SweepResult& result, const SweepPoint& point) {
   const std::vector<double>& rates = point.learning_rates;
   const TrainingSettings& training = result.settings.training;
   Json json = depths_json(point.model);
-  json.update({{"lrs", rates}, {"starting_lr", point.starting_learning_rate}});
+  json.update({{"lrs", rates}, {"starting_lr", nullptr}});
   const bool is_whole = !result.shard;
   for (std::size_t i = 0; i < rates.size(); ++i) {
     json["final_losses"].push_back(is_whole ? Json(point.final_loss(i)) : Json());

@@ -50,8 +50,7 @@ Figure sweep_figure(const JsonField& document, const SweepSettings& settings) {
                 .notes = {task_note(training),
                           "Each point is the mean of its trials, and its bar spans them."},
                 .is_grid = true};
-  std::vector<Row> rows{
-      {"scheme", "layers", "starting lr", "best lr", "its loss", "highest workable lr"}};
+  std::vector<Row> rows{{"scheme", "layers", "best lr", "its loss", "highest workable lr"}};
   for (const JsonField& result : document["results"].items()) {
     const std::string name = scheme_label(simulation, figure.plots.size(), result["scheme"].text());
     Plot& plot = figure.plots.emplace_back(Plot{
@@ -71,7 +70,7 @@ Figure sweep_figure(const JsonField& document, const SweepSettings& settings) {
           {fmt::format("{}: best lr {}", layers_text(model), saved_rate(point, "best")),
            curve_of(point, std::max(1.25 * chance, chance + 0.5))});
       rows.push_back(
-          {name, depth_text(model), saved_rate(point, "starting"), saved_rate(point, "best"),
+          {name, depth_text(model), saved_rate(point, "best"),
            cell_text(number_at(point, "best_loss")),
            can_show_stall(training, yardstick) ? saved_rate(point, "highest") : "not known"});
     }

@@ -43,10 +43,8 @@ std::string losses_table(const SweepSeries& series) {
 }
 
 std::string summary_text(const SweepResult& result, bool shows_stalls) {
-  std::vector<Row> rows{
-      {"scheme", "layers", "starting lr", "best lr", "its loss", "highest workable lr"}};
+  std::vector<Row> rows{{"scheme", "layers", "best lr", "its loss", "highest workable lr"}};
   bool is_at_edge = false;
-  bool has_start = false;
   int ended = 0;
   for (const SweepSeries& series : result.series) {
     for (const SweepPoint& point : series.points) {
@@ -57,16 +55,13 @@ std::string summary_text(const SweepResult& result, bool shows_stalls) {
         is_at_edge = is_at_edge || is_edge;
         return fmt::format("{:g}{}", point.learning_rates[*rate], is_edge ? " (edge)" : "");
       };
-      const std::optional<double> start = point.starting_learning_rate;
-      has_start = has_start || start;
       for (const auto& outcome : point.outcomes) {
         ended += outcome->diagnosis == Diagnosis::stalled &&
                          outcome->steps < result.settings.training.steps
                      ? 1
                      : 0;
       }
-      rows.push_back({series.recipe.scheme.name, depth_text(point.model),
-                      start ? fmt::format("{:g}", *start) : "-", cell(point.best()),
+      rows.push_back({series.recipe.scheme.name, depth_text(point.model), cell(point.best()),
                       point.best() ? significant(point.final_loss(*point.best()), 3) : "-",
                       shows_stalls ? cell(point.highest()) : "-"});
     }
@@ -83,9 +78,7 @@ std::string summary_text(const SweepResult& result, bool shows_stalls) {
   if (is_at_edge)
     text +=
         "(edge): it lies at the edge of the grid, so the true one may lie beyond. Widen --lrs.\n";
-  return text + (has_start
-                     ? wrapped(starting_rate_text(result.settings.training.simulation.optimizer))
-                     : "");
+  return text;
 }
 
 }  // namespace

@@ -2,7 +2,6 @@
 
 #include <fmt/format.h>
 
-#include "experiment/starting_rate.hpp"
 #include "experiment/task.hpp"
 #include "support/table.hpp"
 #include "support/text.hpp"
@@ -88,21 +87,6 @@ std::string text_remarks(const TrainingSettings& settings, const std::optional<T
         passes);
   }
   return wrapped(remarks);
-}
-
-// The limits are those of docs/learning-rate.md.
-std::string starting_rate_text(Optimizer optimizer) {
-  return fmt::format(
-      "The starting lr is {} / rate: a rate to start from, not the best one. {}",
-      starting_rule(optimizer).move,
-      optimizer == Optimizer::adam
-          ? "In our short runs, pre-norm stacks did best at 4 or more times it. It failed in 6 of "
-            "47 "
-            "settings: DeepNorm encoders with LLaMA's block needed a quarter of it on masked text, "
-            "and KEEL at 200 layers learned at no rate."
-          : "In our short runs, pre-norm stacks often did best at several times it. It failed in 2 "
-            "of 47 "
-            "settings, both KEEL at 100 layers or more.");
 }
 
 std::string backend_text(const BackendUsed& backend, Precision precision) {
