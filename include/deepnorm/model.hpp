@@ -116,6 +116,9 @@ struct Shape {
   [[nodiscard]] std::int64_t size_of_head() const { return head_size.value_or(width / heads); }
   /// The same block at a width of about 64, with its ratios kept and at most eight heads to a key.
   [[nodiscard]] Shape narrowed() const;
+  /// The same block at another width, with its ratios and its head size. Throws InputError if that
+  /// gives no whole number of heads.
+  [[nodiscard]] Shape at_width(std::int64_t other) const;
   /// Throws InputError if a size is out of range, or the sizes do not fit each other.
   void validate() const;
   bool operator==(const Shape&) const = default;

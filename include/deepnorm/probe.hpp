@@ -46,6 +46,11 @@ struct ProbeSettings {
   /// Empty: the exact limit as the learning rate goes to 0.
   std::optional<double> learning_rate{};
   std::int64_t trials = 8;
+  /// The width at each point: see Shape::at_width. They pair with as many depths, or share one, by
+  /// default the model's. Empty: the shape's own.
+  std::vector<std::int64_t> widths{};
+  /// Whether a run of several points also measures each group's reach, in some of its trials.
+  bool measures_kinds = true;
 };
 
 /// Share `index` of `count`, from 1. The shares of a run have no trial in common.
@@ -63,6 +68,8 @@ struct Trial {
   /// step. NaN if the model lacks the stack, or there is only one token.
   PerSide<double> token_similarity =
       PerSide<double>::filled(std::numeric_limits<double>::quiet_NaN());
+  /// The rate when only that group takes its step. NaN if it was not measured.
+  PerGroup<double> reach = PerGroup<double>::filled(std::numeric_limits<double>::quiet_NaN());
 };
 
 /// A 95% interval.
@@ -71,14 +78,18 @@ struct Interval {
   double high = 0;
 };
 
-/// The trials of one recipe at one depth.
+/// The trials of one recipe at one size.
 struct Point {
   Model model;
   /// Empty where a trial belongs to another shard, or the run stopped before it.
   std::vector<std::optional<Trial>> trials;
   /// False for the user's own depth when it lies below the ladder.
   bool in_fit = true;
+  /// 0 if it is not known.
+  std::int64_t width = 0;
 
+  /// Sublayers times any width: what a slope is taken against.
+  [[nodiscard]] double size() const;
   [[nodiscard]] bool complete() const;
   /// Each of these needs a complete point. The geometric mean; NaN if a trial is not finite.
   [[nodiscard]] double rate() const;
@@ -91,7 +102,7 @@ struct Point {
 
 enum class Verdict { bounded, grows, inconclusive };
 
-/// The slope of log(rate) against log(sublayers) that divides `bounded` from `grows`. It lies
+/// The slope of log(rate) against log(size) that divides `bounded` from `grows`. It lies
 /// between 0 and 0.25, the least growth that the theory predicts for a built-in scheme.
 inline constexpr double slope_threshold = 0.1;
 
@@ -110,14 +121,17 @@ struct LadderDoubt {
     unmoved,
     partly_moved,  ///< the fraction of the sublayers that the step reached
     gradient_cut,
+    unregistered_weights,
     larger_step_blew_up,
     not_smooth,  ///< a larger step's rate over the rate
     short_span,  ///< the ends of a ladder that would do
-    saturated,   ///< rms(ΔF) of a real step
+    narrow_span,
+    saturated,  ///< rms(ΔF) of a real step
     undecided,
-    late_growth,  ///< the slope, and the depths that it spans
+    late_growth,   ///< the slope, and the depths that it spans
+    growing_kind,  ///< its slope
     no_similarity,
-    // The last two are remarks, which change no verdict.
+    // The last two are remarks, which change no verdict of the simulator.
     below_base,  ///< the ends of a ladder that starts at the base
     vanishing,
   };
@@ -128,6 +142,22 @@ struct LadderDoubt {
   /// Empty if it is about no stack in particular.
   std::optional<Side> side{};
   std::array<std::int64_t, 2> depths{};
+  /// The kind of tensor that it is about, if any.
+  std::string tensors{};
+};
+
+/// Tensors whose names differ only in the layer's number. In the simulator, a Group.
+struct KindReach {
+  std::string name;
+  /// At each point, the geometric mean of the rate when only this kind takes its step. NaN where it
+  /// was not measured.
+  std::vector<double> reach{};
+  std::optional<double> slope{};
+  std::optional<Interval> slope_interval{};
+  /// Empty if the ladder has none.
+  std::optional<Verdict> verdict{};
+  /// What gives it the first point's reach at the last. Empty if either is missing or 0.
+  std::optional<double> lr_multiplier{};
 };
 
 struct Judgement {
@@ -144,10 +174,12 @@ struct Series {
   std::vector<Point> points;
   /// Only from a verify() that ran whole.
   std::optional<Judgement> judgement{};
+  /// Only from a run that is whole.
+  std::vector<KindReach> kinds{};
 };
 
 struct ProbeResult {
-  /// With the depths filled in.
+  /// With a depth for each point.
   ProbeSettings settings;
   bool is_verification = false;
   Precision precision = Precision::float32;

@@ -21,6 +21,8 @@ struct SweepSettings {
   /// Empty: at each point, seven that are 3 times apart, around one that the probe gives.
   std::vector<double> learning_rates{};
   std::int64_t trials = 3;
+  /// As in ProbeSettings.
+  std::vector<std::int64_t> widths{};
 };
 
 struct SweepOutcome {
@@ -30,13 +32,14 @@ struct SweepOutcome {
   std::int64_t steps = 0;
 };
 
-/// The runs of one recipe at one depth.
+/// The runs of one recipe at one size.
 struct SweepPoint {
   Model model;
   /// Rising.
   std::vector<double> learning_rates{};
   /// Rate by rate, and then by trial. Empty where a run is another shard's, or was not reached.
   std::vector<std::optional<SweepOutcome>> outcomes{};
+  std::int64_t width = 0;
 
   [[nodiscard]] bool complete() const;
   /// Each of these needs a complete point, and takes or gives an index into learning_rates.

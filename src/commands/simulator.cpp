@@ -107,7 +107,8 @@ struct ProbeHandler {
 
   Report run(Arguments& arguments) {
     const Simulation& s = settings.simulation;
-    if (is_verification && !settings.depths.empty()) settings.depths.push_back(s.model.depth());
+    if (is_verification && !settings.depths.empty() && settings.widths.empty())
+      settings.depths.push_back(s.model.depth());
     warn_about(arguments, s.model, s.recipes.front());
     const Progress progress = begin_run(
         arguments, estimated_seconds(settings, is_verification, execution) * share_of(shard), s,
@@ -270,13 +271,14 @@ std::vector<Command> simulator_commands() {
            {"deepnorm-sim measure --arch encdec -N 100 -M 100",
             "deepnorm-sim measure --arch decoder --depths 6,25,100 --compare postln --csv",
             "deepnorm-sim measure --arch encoder -N 24 --alpha 2.6 --beta 0.27 --lr 0.01"}}),
-      with_handler(ProbeHandler{true},
-                   {"verify",
-                    "Measure over a ladder of depths, and judge whether the update is bounded.",
-                    {"deepnorm-sim verify --arch encdec -N 100 -M 100",
-                     "deepnorm-sim verify --arch decoder -M 100 --optimizer adam --train all "
-                     "--base-layers 6",
-                     "deepnorm-sim verify --arch encoder -N 48 --html report.html"}}),
+      with_handler(
+          ProbeHandler{true},
+          {"verify",
+           "Measure over a ladder of depths or widths, and judge whether the update is bounded.",
+           {"deepnorm-sim verify --arch encdec -N 100 -M 100",
+            "deepnorm-sim verify --arch decoder -M 100 --optimizer adam --train all "
+            "--base-layers 6",
+            "deepnorm-sim verify --arch encoder -N 48 --html report.html"}}),
       with_handler(MergeHandler{},
                    {"merge",
                     "Join the JSON of shards into what the whole run would have printed.",

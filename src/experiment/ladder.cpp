@@ -25,8 +25,9 @@ void require_sound(const ProbeSettings& settings, bool is_verification) {
   if (settings.trials < 1 || settings.trials > max_trials) {
     throw InputError(fmt::format("--trials is {}. Give 1 to {}.", settings.trials, max_trials));
   }
-  if (settings.depths.size() > max_depths) {
-    throw InputError(fmt::format("--depths has over {} depths. Give fewer.", max_depths));
+  if (std::max(settings.depths.size(), settings.widths.size()) > max_depths) {
+    throw InputError(
+        fmt::format("--depths or --widths has over {} entries. Give fewer.", max_depths));
   }
   if (settings.learning_rate) validate_learning_rate(*settings.learning_rate);
   for (const Recipe& recipe : settings.simulation.recipes) {
@@ -35,6 +36,27 @@ void require_sound(const ProbeSettings& settings, bool is_verification) {
         "a fixed alpha or beta is no rule of depth, so it has no verdict.\nUse measure for these "
         "constants, or give their rule in a scheme file: --scheme FILE.json.");
   }
+}
+
+/// Leaves as many depths as widths, from the smallest model.
+void pair_sizes(std::vector<std::int64_t>& depths, std::vector<std::int64_t>& widths) {
+  if (depths.size() == 1) depths.assign(widths.size(), std::int64_t{depths.front()});
+  if (depths.size() != widths.size()) {
+    throw InputError(fmt::format(
+        "--depths has {} entries and --widths has {}. Give as many of each, or one depth.",
+        depths.size(), widths.size()));
+  }
+  std::vector<std::pair<std::int64_t, std::int64_t>> sizes(depths.size());
+  for (std::size_t i = 0; i < sizes.size(); ++i) sizes[i] = {depths[i], widths[i]};
+  sort_unique(sizes);
+  depths.clear();
+  widths.clear();
+  for (const auto& [depth, width] : sizes) {
+    depths.push_back(depth);
+    widths.push_back(width);
+  }
+  if (!std::is_sorted(widths.begin(), widths.end()))
+    throw InputError("--widths falls where --depths rises. Make no deeper model narrower.");
 }
 
 }  // namespace
@@ -62,6 +84,11 @@ std::vector<std::int64_t> default_ladder(const Model& model) {
   }
   sort_unique(depths);
   return depths;
+}
+
+std::int64_t trials_with_kinds(const ProbeSettings& settings) {
+  if (!settings.measures_kinds || settings.depths.size() < 2) return 0;
+  return std::max<std::int64_t>(4, settings.trials / 4);
 }
 
 std::uint64_t point_key(std::uint64_t seed, const Model& model) {
@@ -97,18 +124,29 @@ std::vector<std::int64_t> dealt_to(const Shard& shard, std::int64_t points_befor
 ProbeResult plan_probe(ProbeSettings settings, bool is_verification) {
   require_sound(settings, is_verification);
   const Model model = settings.simulation.model;
+  const bool has_widths = !settings.widths.empty();
   if (settings.depths.empty()) {
-    settings.depths = is_verification ? default_ladder(model) : std::vector{model.depth()};
+    settings.depths =
+        is_verification && !has_widths ? default_ladder(model) : std::vector{model.depth()};
   }
-  sort_unique(settings.depths);
+  if (has_widths) {
+    pair_sizes(settings.depths, settings.widths);
+  } else {
+    sort_unique(settings.depths);
+  }
   ProbeResult result{.settings = settings, .is_verification = is_verification, .backend = {}};
   for (const Recipe& recipe : settings.simulation.recipes) {
     Series& series = result.series.emplace_back(Series{.recipe = recipe, .points = {}});
-    for (const std::int64_t depth : settings.depths) {
+    for (std::size_t i = 0; i < settings.depths.size(); ++i) {
+      const std::int64_t depth = settings.depths[i];
+      const Shape& shape = settings.simulation.shape;
       const Model rung = model.at_depth(depth);
       derive(rung, recipe);  // Refuses a recipe that fails at any rung.
       series.points.push_back(
-          {.model = rung, .trials = {}, .in_fit = depth >= lowest_rung || depth != model.depth()});
+          {.model = rung,
+           .trials = {},
+           .in_fit = has_widths || depth >= lowest_rung || depth != model.depth(),
+           .width = has_widths ? shape.at_width(settings.widths[i]).width : shape.width});
     }
   }
   constexpr double most_trials = 2e6;

@@ -8,8 +8,11 @@ namespace deepnorm {
 /// The result of these settings before any trial has run. Throws InputError if they are bad.
 ProbeResult plan_probe(ProbeSettings settings, bool is_verification);
 
+/// How many of each point's trials, from the first, also measure the groups' reaches.
+std::int64_t trials_with_kinds(const ProbeSettings& settings);
+
 /// The key of a point's random numbers. Each depth has its own, since the fit takes all trials as
-/// independent. Schemes share them, which sharpens a comparison.
+/// independent. Schemes and widths share them, which sharpens a comparison.
 std::uint64_t point_key(std::uint64_t seed, const Model& model);
 
 /// Throws InputError if it is out of range.

@@ -36,8 +36,17 @@ std::optional<double> read_similarity(const JsonField& point, std::string_view k
   return values.empty() ? std::nullopt : std::optional(mean(values));
 }
 
+/// With no trials yet.
+Point read_size(const JsonField& field) {
+  const std::optional<JsonField> width = field.optional("width");
+  return {Model::decoder_only(field["layers"].whole(1, max_layers)),
+          {},
+          true,
+          width ? width->whole(1, max_ffn) : 0};
+}
+
 Point read_point(const JsonField& field, std::int64_t least_trials) {
-  Point point{Model::decoder_only(field["layers"].whole(1, max_layers)), {}};
+  Point point = read_size(field);
   const std::optional<double> similarity = read_similarity(field, "token_similarity");
   for (const JsonField& rate : field["trials"].items()) {
     Trial trial{read_rate(rate), std::numeric_limits<double>::quiet_NaN()};
@@ -50,13 +59,15 @@ Point read_point(const JsonField& field, std::int64_t least_trials) {
 }
 
 OutsideRates::Details read_details(const JsonField& field) {
-  const auto count = [&](std::string_view key) -> std::optional<std::int64_t> {
+  const auto count = [&](std::string_view key,
+                         std::int64_t most = max_layers) -> std::optional<std::int64_t> {
     const std::optional<JsonField> given = field.optional(key);
-    return given ? std::optional(given->whole(1, max_layers)) : std::nullopt;
+    return given ? std::optional(given->whole(1, most)) : std::nullopt;
   };
   return {{{count("N"), count("M")}},
           count("sublayers"),
-          read_similarity(field, "encoder_token_similarity")};
+          read_similarity(field, "encoder_token_similarity"),
+          count("parameters", std::int64_t{1} << 53)};
 }
 
 Rung read_rung(const JsonField& field, const Point& point, const OutsideRates::Details& details) {
@@ -76,6 +87,13 @@ Rung read_rung(const JsonField& field, const Point& point, const OutsideRates::D
     for (const JsonField& rate : larger->items()) logs.push_back(std::log(read_rate(rate)));
     if (!logs.empty()) rung.larger_step_rate = std::exp(mean(logs));
   }
+  if (const auto has_some = field.optional("has_unregistered_weights"))
+    rung.has_unregistered_weights = has_some->boolean();
+  if (const auto kinds = field.optional("kinds")) {
+    for (const auto& [name, rates] : kinds->members()) {
+      for (const JsonField& rate : rates.items()) rung.kinds[name].push_back(read_rate(rate));
+    }
+  }
   return rung;
 }
 
@@ -93,28 +111,34 @@ OutsideRates read_outside_rates(const JsonField& document, bool with_verdict) {
   }
   OutsideRates rates{.series = {{.scheme = {.name = text_at("name", "your model")}}, {}},
                      .about = text_at("about", "")};
-  std::map<std::int64_t, JsonField> by_depth;
-  for (const JsonField& field : list.items()) {
-    if (by_depth.emplace(field["layers"].whole(1, max_layers), field).second) continue;
-    throw InputError(
-        fmt::format("{} is {}, as in an earlier point. Give each depth once, with all its trials.",
-                    field["layers"].place(), field["layers"].line()));
+  std::map<std::pair<double, std::int64_t>, JsonField> by_size;
+  const std::vector<JsonField> fields = list.items();
+  for (const JsonField& field : fields) {
+    const Point point = read_size(field);
+    if ((point.width == 0) != (read_size(fields.front()).width == 0))
+      throw InputError(list.place() + " has a width in only some points. Give each one its width.");
+    if (by_size.emplace(std::pair(point.size(), point.width), field).second) continue;
+    throw InputError(fmt::format(
+        "{} is {}, as in an earlier point. Give each depth once for a width, with all its trials.",
+        field["layers"].place(), field["layers"].line()));
   }
   const std::size_t least = with_verdict ? 2 : 1;
-  if (by_depth.size() < least || by_depth.size() > max_depths)
+  if (by_size.size() < least || by_size.size() > max_depths)
     list.refuse(fmt::format("a list of {} to {} points", least, max_depths));
-  Ladder ladder;
-  for (const auto& [layers, field] : by_depth) {
+  Ladder ladder{.may_vanish = false};
+  for (const auto& [size, field] : by_size) {
     // A mistyped token_similarity would pass a collapsed stack.
     field.allow_only({"layers", "trials", "token_similarity", "encoder_token_similarity", "N", "M",
                       "sublayers", "branch_share", "moved_share", "gradient_is_cut",
-                      "larger_step_trials"});
+                      "larger_step_trials", "width", "parameters", "kinds",
+                      "has_unregistered_weights"});
     rates.series.points.push_back(read_point(field, static_cast<std::int64_t>(least)));
     rates.details.push_back(read_details(field));
     const Point& point = rates.series.points.back();
     ladder.rungs.push_back(read_rung(field, point, rates.details.back()));
   }
   if (with_verdict) rates.series.judgement = judge(ladder);
+  rates.series.kinds = kinds_of(ladder, rates.series.judgement);
   rates.doubts = with_verdict ? rates.series.judgement->doubts : doubts_about(ladder);
   return rates;
 }

@@ -13,6 +13,7 @@ struct OutsideRates {
     PerSide<std::optional<std::int64_t>> layers{};
     std::optional<std::int64_t> sublayers{};
     std::optional<double> encoder_token_similarity{};
+    std::optional<std::int64_t> parameters{};
   };
   /// Its scheme's name is the model's. It has a judgement if one was asked for.
   Series series;
@@ -23,7 +24,7 @@ struct OutsideRates {
   std::vector<LadderDoubt> doubts{};
 };
 
-/// Throws InputError. A verdict needs two depths, and two trials at each.
+/// Throws InputError. A verdict needs two points, and two trials at each.
 OutsideRates read_outside_rates(const JsonField& document, bool with_verdict);
 
 }  // namespace deepnorm

@@ -30,6 +30,12 @@ void validate_learning_rate(double rate) {
   throw InputError(fmt::format("--lr is {}. Give a positive, finite number.", rate));
 }
 
+Simulation at_size(Simulation simulation, const Model& model, std::int64_t width) {
+  simulation.model = model;
+  simulation.shape = simulation.shape.at_width(width);
+  return simulation;
+}
+
 Network network_of(const Simulation& s, const Model& model, const Recipe& recipe) {
   return {model, derive(model, recipe), {s.shape, s.batch, s.sequence_length, s.trained}};
 }

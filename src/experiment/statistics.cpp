@@ -91,6 +91,11 @@ std::optional<LineFit> fit_line(const std::vector<double>& x, const std::vector<
                  around(slope, std::sqrt(residuals / static_cast<double>(freedom) / xx), freedom)};
 }
 
+double Point::size() const {
+  return static_cast<double>(model.sublayers()) *
+         static_cast<double>(std::max<std::int64_t>(width, 1));
+}
+
 bool Point::complete() const {
   return std::all_of(trials.begin(), trials.end(), [](const auto& t) { return t.has_value(); });
 }

@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "backend/backend.hpp"
+#include "support/lists.hpp"
 #include "theory/coverage.hpp"
 #include "theory/roles.hpp"
 
@@ -49,6 +50,19 @@ double theorem_factor(const Block& block, const Shape& shape) {
 
 }  // namespace
 
+std::vector<Group> moving_groups(const Network& network, Trained trained) {
+  std::vector<Group> groups;
+  for (const BlockKind& kind : network.kinds()) {
+    for (const Module& own : kind.graph.modules) {
+      for (const Part part : both_parts) {
+        if (moves(own, part, trained)) groups.push_back(own.group[part]);
+      }
+    }
+  }
+  sort_unique(groups);
+  return groups;
+}
+
 StepProbe::StepProbe(Arena& arena, const Network& network, const StepSettings& settings, Tape tape)
     : network_(network),
       settings_(settings),
@@ -57,6 +71,7 @@ StepProbe::StepProbe(Arena& arena, const Network& network, const StepSettings& s
       step_(arena, network, settings.optimizer, settings.trained,
             settings.learning_rate.has_value(), settings.tile_threads),
       head_(arena, settings.classes, network.dimensions()),
+      rest_(arena.take(network.dimensions().shape.width, network.dimensions().tokens())),
       squares_(arena.take(1, 1)),
       token_factors_(arena.take(1, network.dimensions().tokens())),
       group_sums_(
@@ -89,13 +104,14 @@ std::vector<double> StepProbe::token_similarities(Backend& backend, Side side) c
   return values_of(backend, squares_);
 }
 
-void StepProbe::move_output(Backend& backend, Weights& weights, const Passes::Visit& on_block) {
+void StepProbe::move_output(Backend& backend, Weights& weights, const Passes::Visit& on_block,
+                            std::optional<Group> only) {
   const std::optional<double> learning_rate = settings_.learning_rate;
   for (const Side side : network_.sides()) {
     // The stepped model sees the same input, whose tangent is therefore 0.
     backend.combine(moved_.input(side), learning_rate ? 1 : 0, passes_.values().input(side), 0, {});
   }
-  step_.begin(backend);
+  step_.begin(backend, only);
   passes_.replay(backend, weights, [&](const Frame& frame) {
     if (learning_rate) {
       SteppedWeights stepped(frame, step_, *learning_rate);
@@ -106,6 +122,15 @@ void StepProbe::move_output(Backend& backend, Weights& weights, const Passes::Vi
     on_block(frame);
   });
   if (learning_rate) backend.combine(change(), 1, change(), -1, passes_.values().output());
+}
+
+std::vector<double> StepProbe::rates_of(Backend& backend, const Matrix& moved) const {
+  backend.fill(squares_, 0);
+  backend.add_dot(squares_, 1 / static_cast<double>(moved.rows * moved.columns), moved, moved);
+  std::vector<double> rates = values_of(backend, squares_);
+  for (double& rate : rates)
+    rate = finite_or_nan(std::sqrt(rate) / settings_.learning_rate.value_or(1));
+  return rates;
 }
 
 std::vector<double> StepProbe::theorem_bounds(Backend& backend) const {
@@ -136,18 +161,34 @@ std::vector<Trial> StepProbe::run(Backend& backend, Weights& weights,
               network_.dimensions().tokens());
   passes_.backward(backend, weights, on_block);
   move_output(backend, weights, on_block);
-  backend.fill(squares_, 0);
-  backend.add_dot(squares_, 1 / static_cast<double>(change().rows * change().columns), change(),
-                  change());
 
   const std::vector<double> bounds = theorem_bounds(backend);
-  const std::vector<double> mean_squares = values_of(backend, squares_);
+  const std::vector<double> rates = rates_of(backend, change());
   for (std::size_t i = 0; i < trials.size(); ++i) {
-    trials[i].rate =
-        finite_or_nan(std::sqrt(mean_squares[i]) / settings_.learning_rate.value_or(1));
+    trials[i].rate = rates[i];
     trials[i].bound_ratio = finite_or_nan(trials[i].rate / finite_or_nan(bounds[i]));
   }
   return trials;
+}
+
+void StepProbe::add_reaches(Backend& backend, Weights& weights, const Passes::Visit& on_block,
+                            std::vector<Trial>& trials) {
+  const auto record = [&](Group group, const Matrix& moved) {
+    auto trial = trials.begin();
+    for (const double rate : rates_of(backend, moved)) (trial++)->reach[group] = rate;
+  };
+  // Tangents add up, so the first group's is what the others leave of the whole, and needs no pass.
+  // Beside trained vectors, that could be small enough to drown in their rounding.
+  const bool subtracts = !settings_.learning_rate && settings_.trained == Trained::matrices;
+  const std::vector<Group> groups = moving_groups(network_, settings_.trained);
+  if (subtracts) copy(backend, rest_, change());
+  for (const Group group : groups) {
+    if (subtracts && group == groups.front()) continue;
+    move_output(backend, weights, on_block, group);
+    record(group, change());
+    if (subtracts) backend.combine(rest_, 1, rest_, -1, change());
+  }
+  if (subtracts) record(groups.front(), rest_);
 }
 
 }  // namespace deepnorm

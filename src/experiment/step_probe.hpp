@@ -21,6 +21,9 @@ struct StepSettings {
   int tile_threads = 0;
 };
 
+/// The groups that have a tensor to move.
+std::vector<Group> moving_groups(const Network& network, Trained trained);
+
 /// One batch of trials: a forward and a backward pass, then the tangent of the optimizer's first
 /// step, or the step itself.
 class StepProbe {
@@ -38,11 +41,18 @@ class StepProbe {
   /// Draws the stacks' inputs, the head and the labels.
   void draw_task(Backend& backend, const RandomStream& root) const;
   std::vector<Trial> run(Backend& backend, Weights& weights, const Passes::Visit& on_block);
+  /// After run(), whose forward and backward passes it shares: gives its trials their reaches. It
+  /// overwrites change().
+  void add_reaches(Backend& backend, Weights& weights, const Passes::Visit& on_block,
+                   std::vector<Trial>& trials);
 
  private:
   /// For each trial, after the forward pass.
   std::vector<double> token_similarities(Backend& backend, Side side) const;
-  void move_output(Backend& backend, Weights& weights, const Passes::Visit& on_block);
+  void move_output(Backend& backend, Weights& weights, const Passes::Visit& on_block,
+                   std::optional<Group> only = {});
+  /// For each trial, from a change of the output.
+  std::vector<double> rates_of(Backend& backend, const Matrix& moved) const;
   /// The right side of Theorem 4.2 or 4.3 for each trial; NaN where they do not apply.
   std::vector<double> theorem_bounds(Backend& backend) const;
 
@@ -53,6 +63,8 @@ class StepProbe {
   Store moved_;
   FirstStep step_;
   Head head_;
+  /// What the groups measured so far leave of the whole change.
+  Matrix rest_;
   Matrix squares_;
   /// A row of the tokens' factors, and one of features for each group of tokens.
   Matrix token_factors_;

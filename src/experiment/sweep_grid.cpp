@@ -66,6 +66,8 @@ std::optional<std::size_t> SweepPoint::highest() const {
 
 ProbeSettings centring_probe(const SweepSettings& settings) {
   ProbeSettings probe{settings.training.simulation, settings.depths};
+  probe.widths = settings.widths;
+  probe.measures_kinds = false;
   probe.simulation.batch = Simulation{}.batch;
   probe.simulation.sequence_length = Simulation{}.sequence_length;
   return probe;
@@ -75,6 +77,7 @@ SweepResult plan_sweep(SweepSettings settings) {
   require_trainable(settings.training);
   const ProbeResult ladder = plan_probe(centring_probe(settings), false);
   settings.depths = ladder.settings.depths;
+  settings.widths = ladder.settings.widths;
   std::vector<double>& rates = settings.learning_rates;
   std::for_each(rates.begin(), rates.end(), validate_learning_rate);
   sort_unique(rates);
@@ -93,7 +96,8 @@ SweepResult plan_sweep(SweepSettings settings) {
     result.series.push_back({series.recipe});
     for (const Point& point : series.points)
       result.series.back().points.push_back(
-          {point.model, rates, std::vector<std::optional<SweepOutcome>>(grid * settings.trials)});
+          {point.model, rates, std::vector<std::optional<SweepOutcome>>(grid * settings.trials),
+           point.width});
   }
   return result;
 }

@@ -1,8 +1,13 @@
 #include "experiment/verdict.hpp"
 
 #include <cmath>
+#include <set>
 
+#include "deepnorm/growth.hpp"
+#include "experiment/simulation.hpp"
 #include "experiment/statistics.hpp"
+#include "experiment/step_probe.hpp"
+#include "support/names.hpp"
 #include "theory/coverage.hpp"
 
 namespace deepnorm {
@@ -25,30 +30,101 @@ constexpr double linear_within = 1.25;
 
 /// The trials that enter a fit.
 struct FitSample {
-  std::vector<double> log_sublayers;
+  std::vector<double> log_sizes;
   std::vector<double> log_rates;
-  std::int64_t shallowest = max_layers;
-  std::int64_t deepest = 0;
+  /// Points are added from the smallest.
+  const Point* first = nullptr;
+  const Point* last = nullptr;
   double least_rate = HUGE_VAL;
   double greatest_rate = 0;
 
+  void add(const Point& point, double rate) {
+    log_sizes.push_back(std::log(point.size()));
+    log_rates.push_back(std::log(rate));
+    least_rate = std::min(least_rate, rate);
+    greatest_rate = std::max(greatest_rate, rate);
+    if (first == nullptr) first = &point;
+    last = &point;
+  }
+
   void add(const Point& point) {
-    for (const auto& trial : point.trials) {
-      const double rate = trial.value().rate;
-      log_sublayers.push_back(std::log(static_cast<double>(point.model.sublayers())));
-      log_rates.push_back(std::log(rate));
-      least_rate = std::min(least_rate, rate);
-      greatest_rate = std::max(greatest_rate, rate);
-    }
-    shallowest = std::min(shallowest, point.model.depth());
-    deepest = std::max(deepest, point.model.depth());
+    for (const auto& trial : point.trials) add(point, trial.value().rate);
   }
 
   [[nodiscard]] std::optional<LineFit> fit() const {
-    return least_rate > 0 && shallowest < deepest ? fit_line(log_sublayers, log_rates)
-                                                  : std::nullopt;
+    return least_rate > 0 ? fit_line(log_sizes, log_rates) : std::nullopt;
+  }
+
+  [[nodiscard]] bool spans_enough() const {
+    if (first == nullptr) return false;
+    return extent(*last) >= least_span * extent(*first) ||
+           (last->width >= least_width_span * first->width &&
+            extent(*last) >= least_width_span * extent(*first) && first->width > 0);
+  }
+
+  [[nodiscard]] bool is_in_upper_half(const Point& point) const {
+    return extent(point) * extent(point) >= extent(*first) * extent(*last);
+  }
+
+  /// As a point's size, but in layers, which the user chose.
+  static double extent(const Point& point) {
+    return static_cast<double>(point.model.depth() * std::max<std::int64_t>(point.width, 1));
   }
 };
+
+Verdict verdict_on(const Interval& slope) {
+  if (slope.low > slope_threshold) return Verdict::grows;
+  return slope.high < slope_threshold ? Verdict::bounded : Verdict::inconclusive;
+}
+
+/// The trials in which a kind moved the output, at points of size `least` or more.
+FitSample sample_of_kind(const Ladder& ladder, const std::string& name, double least = 0) {
+  FitSample sample;
+  for (const Rung& rung : ladder.rungs) {
+    if (!rung.point.in_fit || rung.point.size() < least || !rung.kinds.contains(name)) continue;
+    for (const double rate : rung.kinds.at(name)) {
+      if (rate > 0) sample.add(rung.point, rate);
+    }
+  }
+  return sample;
+}
+
+double reach_at(const Rung& rung, const std::string& name) {
+  if (!rung.kinds.contains(name)) return std::nan("");
+  std::vector<double> logs = rung.kinds.at(name);
+  for (double& each : logs) each = std::log(each);
+  return std::exp(mean(logs));
+}
+
+/// Whether a kind that grows would lift a flat total in a larger model. In outside rates, it must
+/// still grow in the ladder's upper half, and fast enough to add more over one more such ladder
+/// than the threshold allows the total.
+bool would_lift_total(const Ladder& ladder, const std::string& name, const FitSample& whole) {
+  if (ladder.levels_off.contains(name)) return !ladder.levels_off.at(name);
+  // The upper half starts at or below the middle, so that it always has two points.
+  const Rung* middle = nullptr;
+  const Rung* top = nullptr;
+  for (const Rung& rung : ladder.rungs) {
+    if (std::pow(rung.point.size(), 2) <= whole.first->size() * whole.last->size()) middle = &rung;
+    if (&rung.point == whole.last) top = &rung;
+  }
+  if (middle == nullptr || top == nullptr) return false;
+  const std::optional<LineFit> late = sample_of_kind(ladder, name, middle->point.size()).fit();
+  if (!late || verdict_on(late->interval) != Verdict::grows) return false;
+  const double span = whole.last->size() / whole.first->size();
+  return reach_at(*top, name) * (std::pow(span, late->slope) - 1) >
+         top->point.rate() * (std::pow(span, slope_threshold) - 1);
+}
+
+/// The steepest kind that a flat total hides.
+std::optional<LadderDoubt> hidden_growth(const Ladder& ladder, const Judgement& flat) {
+  std::optional<LadderDoubt> found;
+  for (const KindReach& kind : kinds_of(ladder, flat)) {
+    if (kind.verdict == Verdict::grows && (!found || kind.slope > found->value))
+      found = {.kind = DoubtKind::growing_kind, .value = *kind.slope, .tensors = kind.name};
+  }
+  return found;
+}
 
 /// The multipliers are not trained, so only far larger weights can make up for them.
 double branch_share(const StackConstants& constants) {
@@ -89,6 +165,7 @@ void doubt_rung(const Rung& rung, const Ladder& ladder, bool is_used,
   const double moved = rung.moved_share.value_or(1);
   add_if(moved <= least_moved_share, DoubtKind::partly_moved, moved);
   add_if(rung.gradient_is_cut, DoubtKind::gradient_cut);
+  add_if(rung.has_unregistered_weights, DoubtKind::unregistered_weights);
   if (rung.larger_step_rate && sample.least_rate > 0 && std::isfinite(rung.point.rate())) {
     const double ratio = *rung.larger_step_rate / rung.point.rate();
     add_if(!std::isfinite(ratio), DoubtKind::larger_step_blew_up);
@@ -102,14 +179,12 @@ void doubt_deep_end(const Ladder& ladder, const FitSample& whole,
                     std::vector<LadderDoubt>& doubts) {
   FitSample deep;
   for (const Rung& rung : ladder.rungs) {
-    const std::int64_t depth = rung.point.model.depth();
-    if (rung.point.in_fit && depth * depth >= whole.shallowest * whole.deepest)
-      deep.add(rung.point);
+    if (rung.point.in_fit && whole.is_in_upper_half(rung.point)) deep.add(rung.point);
   }
   if (const std::optional<LineFit> fit = deep.fit(); fit && fit->interval.low > slope_threshold)
     doubts.push_back({.kind = DoubtKind::late_growth,
                       .value = fit->slope,
-                      .depths = {deep.shallowest, deep.deepest}});
+                      .depths = {deep.first->model.depth(), deep.last->model.depth()}});
 }
 
 LadderDoubt ladder_from(DoubtKind kind, std::int64_t depth) {
@@ -126,6 +201,31 @@ std::vector<LadderDoubt> gravest_first(std::vector<LadderDoubt> doubts) {
 
 }  // namespace
 
+std::map<Group, double> predicted_slopes(const Simulation& simulation, const Recipe& recipe,
+                                         const std::vector<Point>& points) {
+  const Point& first = points.front();
+  const Point& last = points.back();
+  // The width's part of the ladder's span.
+  const double in_width =
+      first.width == last.width
+          ? 0
+          : std::log(static_cast<double>(last.width) / static_cast<double>(first.width)) /
+                std::log(last.size() / first.size());
+  const bool is_in_width_alone = in_width > 0 && first.model == last.model;
+  const Growth growth = predict_growth(last.model, recipe, simulation.optimizer);
+  std::map<Group, double> slopes;
+  if (!growth.slope && !is_in_width_alone) return slopes;
+  for (const Group group :
+       moving_groups(network_of(simulation, last.model, recipe), simulation.trained)) {
+    const bool has_matrices =
+        group == Group::matrices || group == Group::query_key ||
+        (group == Group::last_bias && last.model.count(Branch::convolution) > 0);
+    slopes[group] = (is_in_width_alone ? 0 : (1 - in_width) * growth.of_group[group]) +
+                    in_width * predict_width_growth(recipe, simulation.optimizer, has_matrices);
+  }
+  return slopes;
+}
+
 Ladder simulated_ladder(const ProbeResult& result, const Recipe& recipe,
                         const std::vector<Point>& points) {
   Ladder ladder{.learning_rate = result.settings.learning_rate, .precision = result.precision};
@@ -134,7 +234,16 @@ Ladder simulated_ladder(const ProbeResult& result, const Recipe& recipe,
     Rung& rung = ladder.rungs.emplace_back(Rung{point});
     for (const Side side : point.model.sides())
       rung.stacks.push_back({side, point.token_similarity(side), branch_share(constants[side])});
+    for (const auto& trial : point.trials) {
+      for (const Group group : every<Group>()) {
+        const double reach = trial.value().reach[group];
+        if (!std::isnan(reach)) rung.kinds[name_of(group)].push_back(reach);
+      }
+    }
   }
+  for (const Group group : every<Group>()) ladder.levels_off[name_of(group)] = false;
+  for (const auto& [group, slope] : predicted_slopes(result.settings.simulation, recipe, points))
+    ladder.levels_off[name_of(group)] = slope <= 0;
   ladder.theory_rules_out_collapse =
       doubt_about_reach(points.back().model, recipe, result.settings.simulation.optimizer).empty();
   if (divides_by_base(recipe)) ladder.base_depth = recipe.base->depth();
@@ -160,8 +269,12 @@ Judgement judge(const Ladder& ladder) {
     doubt_rung(rung, ladder, rung.point.in_fit, doubts);
     if (rung.point.in_fit) sample.add(rung.point);
   }
-  if (sample.deepest < least_span * sample.shallowest)
-    doubts.push_back(ladder_from(DoubtKind::short_span, sample.shallowest));
+  const Point& smallest = sample.first != nullptr ? *sample.first : ladder.rungs.front().point;
+  if (!sample.spans_enough()) {
+    doubts.push_back(smallest.width == ladder.rungs.back().point.width
+                         ? ladder_from(DoubtKind::short_span, smallest.model.depth())
+                         : LadderDoubt{DoubtKind::narrow_span});
+  }
   // Shards of the first release, batches of one token and some outside rates have no similarity.
   if (!ladder.rungs.back().point.token_similarity() && !ladder.theory_rules_out_collapse)
     doubts.push_back({DoubtKind::no_similarity});
@@ -172,31 +285,72 @@ Judgement judge(const Ladder& ladder) {
     judgement.slope = fit->slope;
     judgement.slope_interval = fit->interval;
   }
-  if (fit && !has_doubt(doubts, DoubtKind::drowned) && !has_doubt(doubts, DoubtKind::short_span)) {
-    if (fit->interval.low > slope_threshold) {
+  if (fit && !has_doubt(doubts, DoubtKind::drowned) && sample.spans_enough()) {
+    if (verdict_on(fit->interval) == Verdict::grows) {
       // The other doubts could only have hidden growth.
       judgement.verdict = Verdict::grows;
       doubts.clear();
-    } else if (fit->interval.high >= slope_threshold) {
+    } else if (verdict_on(fit->interval) == Verdict::inconclusive) {
       doubts.push_back({DoubtKind::undecided});
     } else {
       doubt_deep_end(ladder, sample, doubts);
+      if (!ladder.may_vanish && fit->interval.high < vanishing_slope)
+        doubts.push_back({DoubtKind::vanishing});
       if (doubts.empty()) judgement.verdict = Verdict::bounded;
     }
   }
-  if (judgement.verdict == Verdict::bounded) {
+  if (const auto hidden =
+          judgement.verdict == Verdict::bounded ? hidden_growth(ladder, judgement) : std::nullopt) {
+    judgement.verdict = Verdict::grows;
+    doubts.push_back(*hidden);
+  } else if (judgement.verdict == Verdict::bounded) {
     if (judgement.slope < vanishing_slope) doubts.push_back({DoubtKind::vanishing});
-  } else if (ladder.base_depth && sample.shallowest < *ladder.base_depth) {
+  } else if (ladder.base_depth && smallest.model.depth() < *ladder.base_depth) {
     doubts.push_back(ladder_from(DoubtKind::below_base, *ladder.base_depth));
   }
   judgement.doubts = gravest_first(doubts);
   return judgement;
 }
 
+std::vector<KindReach> kinds_of(const Ladder& ladder, const std::optional<Judgement>& judgement) {
+  std::set<std::string> names;
+  for (const Rung& rung : ladder.rungs) {
+    for (const auto& [name, rates] : rung.kinds) names.insert(name);
+  }
+  const bool is_flat = judgement && judgement->slope_interval &&
+                       verdict_on(*judgement->slope_interval) == Verdict::bounded;
+  std::vector<KindReach> kinds;
+  for (const std::string& name : names) {
+    KindReach& kind = kinds.emplace_back(KindReach{name});
+    std::vector<double> fitted;
+    for (const Rung& rung : ladder.rungs) {
+      kind.reach.push_back(reach_at(rung, name));
+      if (rung.point.in_fit) fitted.push_back(kind.reach.back());
+    }
+    if (fitted.size() > 1 && fitted.front() > 0 && fitted.back() > 0)
+      kind.lr_multiplier = fitted.front() / fitted.back();
+    if (judgement) kind.verdict = Verdict::inconclusive;
+    const FitSample sample = sample_of_kind(ladder, name);
+    const std::optional<LineFit> fit = sample.fit();
+    if (!fit) continue;
+    kind.slope = fit->slope;
+    kind.slope_interval = fit->interval;
+    if (!judgement || !sample.spans_enough() || has_doubt(judgement->doubts, DoubtKind::drowned))
+      continue;
+    const Verdict own = verdict_on(fit->interval);
+    if (own != Verdict::grows || !is_flat || would_lift_total(ladder, name, sample))
+      kind.verdict = own;
+  }
+  return kinds;
+}
+
 void judge_all(ProbeResult& result) {
-  if (!result.is_verification || result.partial || result.shard) return;
-  for (Series& series : result.series)
-    series.judgement = judge(simulated_ladder(result, series.recipe, series.points));
+  if (result.partial || result.shard) return;
+  for (Series& series : result.series) {
+    const Ladder ladder = simulated_ladder(result, series.recipe, series.points);
+    if (result.is_verification) series.judgement = judge(ladder);
+    series.kinds = kinds_of(ladder, series.judgement);
+  }
 }
 
 }  // namespace deepnorm

@@ -26,10 +26,15 @@ FirstStep::FirstStep(Arena& arena, const Network& network, Optimizer optimizer, 
   memory_gram_ = arena.take(tokens_, tokens_);
 }
 
-void FirstStep::begin(Backend& backend) {
+void FirstStep::begin(Backend& backend, std::optional<Group> only) {
+  only_ = only;
   backend.fill(squared_sizes_, 0);
   gram_held_.reset();
   memory_gram_held_ = false;
+}
+
+bool FirstStep::moves(const Module& owner, Part part) const {
+  return deepnorm::moves(owner, part, trained_) && (!only_ || owner.group[part] == *only_);
 }
 
 double FirstStep::factor(const Frame& frame, int module, Part part) const {
@@ -123,7 +128,7 @@ void FirstStep::apply_matrix_change(const Matrix& out, const Frame& frame, int m
 }
 
 Matrix FirstStep::vector_change(const Frame& frame, int module, Part part) {
-  if (!moves(frame.module(module), part, trained_)) return {};
+  if (!moves(frame.module(module), part)) return {};
   const Change step = change(frame, module, part);
   frame.backend.combine(step.direction, step.factor, step.direction, 0, {});
   return step.direction;
@@ -133,7 +138,7 @@ Parameters FirstStep::stepped(const Frame& frame, int module, double learning_ra
   assert(!tiles_);
   const Parameters before = frame.parameters(module);
   const auto after = [&](Part part) {
-    if (!moves(frame.module(module), part, trained_)) return part_of(before, part);
+    if (!moves(frame.module(module), part)) return part_of(before, part);
     const Change step = change(frame, module, part);
     frame.backend.combine(step.direction, learning_rate * step.factor, step.direction, 1,
                           part_of(before, part));

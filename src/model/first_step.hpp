@@ -16,8 +16,9 @@ class FirstStep {
   FirstStep(Arena& arena, const Network& network, Optimizer optimizer, Trained trained,
             bool is_taken, int tile_threads);
 
-  /// Starts a pass over the network.
-  void begin(Backend& backend);
+  /// Starts a pass over the network, in which `only` that group moves, if one is given.
+  void begin(Backend& backend, std::optional<Group> only = {});
+  [[nodiscard]] bool moves(const Module& owner, Part part) const;
   /// Writes the module's scale·ΔW·x.
   void apply_matrix_change(const Matrix& out, const Frame& frame, int module);
   /// The change of a bias, gain or shift; absent if it does not move.
@@ -44,6 +45,7 @@ class FirstStep {
   Optimizer optimizer_;
   OptimizerRule rule_;
   Trained trained_;
+  std::optional<Group> only_;
   Index tokens_;
   Tiles tiles_;
   /// One row, for each strip of tiles.

@@ -56,9 +56,12 @@ void backward_op(const LinearOp& op, const Frame& f, const Operands& /*x*/, cons
 
 void tangent_op(const LinearOp& op, const Frame& f, const Operands& /*x*/, const Tangents& t) {
   const Matrix ty = t.out();
-  t.step.apply_matrix_change(ty, f, op.module);
+  const bool is_moved = t.step.moves(f.module(op.module), Part::weight);
+  if (is_moved) t.step.apply_matrix_change(ty, f, op.module);
   f.multiply(ty, op.module,
-             {.b = t[0], .bias = t.step.vector_change(f, op.module, Part::bias), .addend = ty});
+             {.b = t[0],
+              .bias = t.step.vector_change(f, op.module, Part::bias),
+              .addend = is_moved ? ty : Matrix{}});
   if (!t[1].absent()) f.backend.combine(ty, op.residual_scale, t[1], 1, ty);
 }
 

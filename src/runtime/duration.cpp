@@ -54,7 +54,8 @@ double estimated_seconds(const ProbeSettings& settings, bool is_verification,
   double work = 0;
   for (const Series& series : plan_probe(settings, is_verification).series) {
     for (const Point& point : series.points) {
-      const Network network = network_of(s, point.model, series.recipe);
+      const Network network =
+          network_of(at_size(s, point.model, point.width), point.model, series.recipe);
       work += multiply_adds(network, s.optimizer, 5, network.dimensions().tokens());
     }
   }
@@ -75,7 +76,7 @@ double estimated_seconds(const SweepSettings& settings, const Execution& executi
   const SweepResult plan = plan_sweep(settings);
   for (const SweepPoint& point : plan.series.front().points) {
     TrainingSettings own = settings.training;
-    own.simulation.model = point.model;
+    own.simulation = at_size(own.simulation, point.model, point.width);
     seconds += estimated_seconds(own, execution) * static_cast<double>(point.outcomes.size());
   }
   return seconds;

@@ -14,7 +14,7 @@ namespace deepnorm {
 namespace {
 
 /// In the result, and in its JSON.
-constexpr double bytes_for_each_trial = 200;
+constexpr double bytes_for_each_trial = 240;
 
 /// This shard's trials of one point, and how they are run.
 struct PointPlan {
@@ -77,7 +77,8 @@ Need need_of(const ProbeResult& result, const StepSettings& step) {
               }
               return most;
             }};
-  need.simulation.model = result.series.front().points.back().model;
+  const Point& largest = result.series.front().points.back();
+  need.simulation = at_size(need.simulation, largest.model, largest.width);
   const std::size_t points = result.series.size() * result.settings.depths.size();
   need.result_bytes = bytes_for_each_trial * static_cast<double>(points * result.settings.trials);
   need.result_flag = "--trials";
@@ -105,7 +106,8 @@ class ProbeSchedule {
         jobs.push_back(
             {&plan, plan.first_trial + done * shards_, std::min(plan.batch, plan.trials - done)});
       }
-      total_work_ += static_cast<double>(plan.trials * plan.point->model.sublayers()) * cost(plan);
+      total_work_ += static_cast<double>(plan.trials) *
+                     work_of(plan.point->model, plan.point->width) * cost(plan);
     }
     return run_jobs(
         engine_, workers, jobs.size(),
@@ -115,6 +117,11 @@ class ProbeSchedule {
  private:
   /// Recomputing takes about half as long again.
   static double cost(const PointPlan& plan) { return plan.tape == Tape::slots ? 1.5 : 1; }
+
+  [[nodiscard]] Network network_for(const PointPlan& plan) const {
+    const Point& point = *plan.point;
+    return network_of(at_size(simulation_, point.model, point.width), point.model, *plan.recipe);
+  }
 
   /// Shallow points come first, so a run that is stopped has some that are complete.
   void plan_points() {
@@ -137,7 +144,7 @@ class ProbeSchedule {
     for (const PointPlan& plan : plans_) trials += plan.trials;
     WorkerPlan workers{.count = budget_.workers(trials, need_.job(need_.simulation, engine_))};
     for (PointPlan& plan : plans_) {
-      const Network network = network_of(simulation_, plan.point->model, *plan.recipe);
+      const Network network = network_for(plan);
       const auto trials_that_fit = [&](Tape tape) {
         return budget_.share(workers.count) /
                (arena_size(network, step_, tape, engine_) + beside_arena(network, engine_));
@@ -157,7 +164,7 @@ class ProbeSchedule {
 
   void run_job(const ProbeJob& job, const Worker& worker) const {
     const PointPlan& plan = *job.plan;
-    const Network network = network_of(simulation_, plan.point->model, *plan.recipe);
+    const Network network = network_for(plan);
     const RandomStream stream{point_key(simulation_.seed, plan.point->model),
                               static_cast<std::uint32_t>(job.first_trial),
                               static_cast<std::uint32_t>(shards_)};
@@ -167,14 +174,22 @@ class ProbeSchedule {
     probe.draw_task(worker.backend, stream);
     // The three passes take about these parts of the time.
     constexpr std::array<double, StepProbe::visits> pass_share{0.22, 0.31, 0.47};
-    const double block_share = static_cast<double>(job.trials) * cost(plan) / total_work_;
+    const double block_share =
+        static_cast<double>(job.trials * plan.point->width * plan.point->width) * cost(plan) /
+        total_work_;
     Index visits = 0;
-    std::int64_t trial = job.first_trial;
-    for (const Trial& done : probe.run(worker.backend, *layout.weights, [&](const Frame&) {
-           worker.advance(block_share * pass_share[visits++ / network.blocks()]);
-         })) {
-      plan.point->trials[trial] = done;
-      trial += shards_;
+    std::vector<Trial> trials = probe.run(worker.backend, *layout.weights, [&](const Frame&) {
+      worker.advance(block_share * pass_share[visits++ / network.blocks()]);
+    });
+    std::vector<Trial> with_kinds = trials;
+    const std::int64_t first_without = trials_with_kinds(result_.settings);
+    if (job.first_trial < first_without) {
+      probe.add_reaches(
+          worker.backend, *layout.weights, [&](const Frame&) { worker.advance(0); }, with_kinds);
+    }
+    for (std::int64_t i = 0; i < job.trials; ++i) {
+      const std::int64_t trial = job.first_trial + i * shards_;
+      plan.point->trials[trial] = (trial < first_without ? with_kinds : trials)[i];
     }
   }
 

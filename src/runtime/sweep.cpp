@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "experiment/ladder.hpp"
+#include "experiment/simulation.hpp"
 #include "experiment/sweep_grid.hpp"
 #include "experiment/training_run.hpp"
 #include "runtime/training_memory.hpp"
@@ -37,9 +38,9 @@ class SweepSchedule {
   }
 
  private:
-  [[nodiscard]] TrainingSettings at(const Model& model) const {
+  [[nodiscard]] TrainingSettings at(const SweepPoint& point) const {
     TrainingSettings own = training_;
-    own.simulation.model = model;
+    own.simulation = at_size(own.simulation, point.model, point.width);
     return own;
   }
 
@@ -47,8 +48,7 @@ class SweepSchedule {
     const SweepPoint& deepest = result_.series.front().points.back();
     const std::size_t trainings =
         result_.series.size() * result_.settings.depths.size() * deepest.outcomes.size();
-    return training_need(at(deepest.model), *task_,
-                         static_cast<double>(training_.steps + trainings));
+    return training_need(at(deepest), *task_, static_cast<double>(training_.steps + trainings));
   }
 
   /// Shallow points come first, so a sweep that is stopped has some that are complete.
@@ -65,34 +65,34 @@ class SweepSchedule {
     };
     for_each_point([&](const auto&, const auto&, const auto& own) { trainings += own.size(); });
     WorkerPlan workers{budget_.workers(trainings, least.job(least.simulation, engine_))};
-    for_each_point([&](const SweepSeries& series, SweepPoint& point,
-                       const std::vector<std::int64_t>& own) {
-      const auto wanted = static_cast<double>(engine_.batches_trials ? own.size() : 1);
-      TrainerLayout layout{.has_rate_for_each = engine_.batches_trials};
-      const auto trainings_that_fit = [&] {
-        return budget_.share(workers.count) / training_job_size(at(point.model), engine_, layout);
-      };
-      if (trainings_that_fit() < wanted) layout.tape = Tape::slots;
-      const auto together =
-          static_cast<std::ptrdiff_t>(std::max(1.0, std::min(trainings_that_fit(), wanted)));
-      const double elements = training_arena(
-          training_, training_network(training_, point.model, series.recipe), layout);
-      workers.elements = std::max(workers.elements, elements * static_cast<double>(together));
-      for (std::ptrdiff_t first = 0; first < std::ssize(own); first += together) {
-        jobs_.push_back(
-            {&series.recipe,
-             &point,
-             {own.begin() + first, own.begin() + std::min(first + together, std::ssize(own))},
-             layout,
-             elements});
-        total_work_ += static_cast<double>(point.model.sublayers());
-      }
-    });
+    for_each_point(
+        [&](const SweepSeries& series, SweepPoint& point, const std::vector<std::int64_t>& own) {
+          const auto wanted = static_cast<double>(engine_.batches_trials ? own.size() : 1);
+          TrainerLayout layout{.has_rate_for_each = engine_.batches_trials};
+          const auto trainings_that_fit = [&] {
+            return budget_.share(workers.count) / training_job_size(at(point), engine_, layout);
+          };
+          if (trainings_that_fit() < wanted) layout.tape = Tape::slots;
+          const auto together =
+              static_cast<std::ptrdiff_t>(std::max(1.0, std::min(trainings_that_fit(), wanted)));
+          const double elements = training_arena(
+              training_, training_network(at(point), point.model, series.recipe), layout);
+          workers.elements = std::max(workers.elements, elements * static_cast<double>(together));
+          for (std::ptrdiff_t first = 0; first < std::ssize(own); first += together) {
+            jobs_.push_back(
+                {&series.recipe,
+                 &point,
+                 {own.begin() + first, own.begin() + std::min(first + together, std::ssize(own))},
+                 layout,
+                 elements});
+            total_work_ += work_of(point.model, point.width);
+          }
+        });
     return workers;
   }
 
   void run_job(const SweepJob& job, const Worker& worker) const {
-    const Network network = training_network(training_, job.point->model, *job.recipe);
+    const Network network = training_network(at(*job.point), job.point->model, *job.recipe);
     const std::int64_t trials = result_.settings.trials;
     Cohort cohort{training_,
                   *task_,
@@ -106,7 +106,7 @@ class SweepSchedule {
       cohort.learning_rates.push_back(job.point->learning_rates[place / trials]);
     std::vector<TrainingHistory> histories(job.places.size());
     Arena arena(worker.memory, static_cast<Index>(job.elements), std::ssize(histories));
-    const double share = static_cast<double>(job.point->model.sublayers()) / total_work_;
+    const double share = work_of(job.point->model, job.point->width) / total_work_;
     train_cohort(histories, cohort, arena, job.layout, worker.backend,
                  [&](double done) { worker.advance(done * share); });
     for (std::size_t i = 0; i < histories.size(); ++i)

@@ -53,6 +53,13 @@ Setting text_setting(TrainingSettings& training) {
   return text;
 }
 
+Setting widths_setting(std::vector<std::int64_t>& widths) {
+  return added_later(setting(
+      "widths", widths, list_of(whole("D", 1, max_width)),
+      "The width at each point, at one depth or paired with as many --depths. The other sizes keep "
+      "their ratios to it, and the head size stays. Default: the model's."));
+}
+
 /// What train and sweep share, around the settings of their `own`.
 Table shared_training_settings(TrainingSettings& training, Execution& execution,
                                std::vector<Setting> own) {
@@ -97,6 +104,7 @@ Table probe_settings(ProbeSettings& probe, Execution& execution, bool is_verific
              "Experiment",
              {setting("depths", probe.depths, list_of(layer_count()),
                       "The deeper stack's layers at each point. Default: " + depths),
+              widths_setting(probe.widths),
               setting("lr", probe.learning_rate, positive(),
                       "Take a real step of this size. Default: the exact limit as it goes to 0."),
               setting("trials", probe.trials, whole("N", 1, max_trials),
@@ -117,6 +125,7 @@ Table sweep_settings(SweepSettings& sweep, Execution& execution) {
       sweep.training, execution,
       {setting("depths", sweep.depths, list_of(layer_count()),
                "The deeper stack's layers at each point. Default: the model's."),
+       widths_setting(sweep.widths),
        setting("lrs", sweep.learning_rates, list_of(positive()),
                "The learning rates. Default: seven for each point, 3 times apart."),
        setting("trials", sweep.trials, whole("N", 1, max_trials),

@@ -7,6 +7,7 @@
 #include "theory/coverage.hpp"
 #include "theory/optimizers.hpp"
 #include "theory/roles.hpp"
+#include "theory/width.hpp"
 
 namespace deepnorm {
 namespace {
@@ -110,19 +111,28 @@ Growth predict_growth(const Model& model, const Recipe& recipe, Optimizer optimi
 
   // An encoder's reach through the decoder is a worst case, so the last stack sets the slope.
   const Stack& last = model.stack(model.sides().back());
-  double matrices = slope(Group::matrices);
+  PerGroup<double> of_group;
+  for (const Group group : every<Group>()) of_group[group] = slope(group);
+  double matrices = of_group[Group::matrices];
   if (last.count(Branch::attention) + last.count(Branch::cross_attention) > 0) {
-    matrices = std::max(matrices, slope(Group::query_key));
+    matrices = std::max(matrices, of_group[Group::query_key]);
   }
   if (last.count(Branch::convolution) > 0) {
-    matrices = std::max(matrices, slope_of(Group::last_bias, reach_past_inner_norm(optimizer)));
+    const double convolution = slope_of(Group::last_bias, reach_past_inner_norm(optimizer));
+    matrices = std::max(matrices, convolution);
+    of_group[Group::last_bias] = std::max(of_group[Group::last_bias], convolution);
   }
   const double linear = std::max({matrices, slope(Group::last_bias), slope(Group::inner_bias)});
   // An input norm acts through both of its branch's matrices, and the final norm does not shrink.
-  const double norms = scheme.norm_sites.sum
-                           ? slope(Group::norm)
-                           : std::max(slope_of(Group::norm, reach(2, false, optimizer)), 0.0);
-  return {.slope = PerTrained<double>{{matrices, linear, std::max(linear, norms)}}, .reason = {}};
+  if (!scheme.norm_sites.sum)
+    of_group[Group::norm] = std::max(slope_of(Group::norm, reach(2, false, optimizer)), 0.0);
+  return {PerTrained<double>{{matrices, linear, std::max(linear, of_group[Group::norm])}},
+          {},
+          of_group};
+}
+
+double predict_width_growth(const Recipe& /*recipe*/, Optimizer optimizer, bool is_matrix) {
+  return width_power(optimizer, is_matrix);
 }
 
 std::optional<double> restoring_alpha(const Stack& stack, const StackConstants& constants) {

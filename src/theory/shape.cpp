@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "deepnorm/error.hpp"
 #include "deepnorm/model.hpp"
@@ -45,6 +46,26 @@ void Shape::validate() const {
                     "--head-size {}, or --positions none.",
                     size_of_head(), size_of_head() + 1));
   }
+}
+
+Shape Shape::at_width(std::int64_t other) const {
+  if (other == width) return *this;
+  if (other < 1 || other > max_width || heads * other % width != 0) {
+    throw InputError(
+        fmt::format("--widths has {}, which gives no whole number of heads of size {}. Give "
+                    "multiples of {}, or "
+                    "more --heads.",
+                    other, size_of_head(), width / std::gcd(width, heads)));
+  }
+  Shape shape = *this;
+  shape.width = other;
+  shape.ffn = std::max<std::int64_t>(1, (ffn * other + width / 2) / width);
+  shape.heads = heads * other / width;
+  // Too few heads share their keys as nearly as they can in the same ratio.
+  shape.kv_heads = shape.heads / std::gcd(heads / key_value_heads(), shape.heads);
+  shape.head_size = size_of_head();
+  shape.validate();
+  return shape;
 }
 
 Shape Shape::narrowed() const {

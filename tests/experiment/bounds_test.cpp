@@ -32,7 +32,8 @@ Interval deep_slope(Simulation simulation) {
   simulation.shape = {.width = 32, .ffn = 64};
   simulation.batch = 2;
   simulation.sequence_length = 8;
-  const ProbeResult result = verify({.simulation = simulation, .depths = {256, 2048}, .trials = 4});
+  const ProbeResult result = verify(
+      {.simulation = simulation, .depths = {256, 2048}, .trials = 4, .measures_kinds = false});
   return result.series[0].judgement->slope_interval.value();
 }
 

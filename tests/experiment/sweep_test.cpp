@@ -31,7 +31,7 @@ TEST_CASE("one bad trial rules a rate out, however low its mean loss") {
   const auto run = [](double loss, Diagnosis diagnosis) {
     return SweepOutcome{loss, diagnosis, 300};
   };
-  SweepPoint point{Model::encoder_only(1), {}, {1, 2, 3}};
+  SweepPoint point{Model::encoder_only(1), {1, 2, 3}};
   point.outcomes = {run(1.5, Diagnosis::learning), run(1.5, Diagnosis::learning),
                     run(2.0, Diagnosis::learning), run(2.0, Diagnosis::learning),
                     run(0.0, Diagnosis::learned),  run(2.7, Diagnosis::stalled)};

@@ -110,6 +110,7 @@ TEST_CASE("flat rates from outside are bounded only if nothing is in doubt") {
       {sound + R"(, "branch_share": 0.001)", muted},
       {sound + R"(, "moved_share": 0.5)", partly_moved},
       {sound + R"(, "gradient_is_cut": true)", gradient_cut},
+      {sound + R"(, "has_unregistered_weights": true)", unregistered_weights},
       {sound + R"(, "larger_step_trials": [null])", larger_step_blew_up},
       {sound + R"(, "larger_step_trials": [0.5])", not_smooth}};
   for (const auto& each : cases) {
@@ -119,6 +120,14 @@ TEST_CASE("flat rates from outside are bounded only if nothing is in doubt") {
     REQUIRE(judgement.doubts.size() == 1);
     CHECK(judgement.doubts[0].kind == each.second);
   }
+}
+
+TEST_CASE("an outside update that vanishes with depth is inconclusive") {
+  const std::string sound = R"(, "token_similarity": 0.1)";
+  const Judgement falling = outside(sound, "[0.25, 0.251]").series.judgement.value();
+  CHECK(falling.verdict == Verdict::inconclusive);
+  CHECK(has_doubt(falling.doubts, LadderDoubt::Kind::vanishing));
+  CHECK(outside(sound, "[0.7, 0.701]").series.judgement->verdict == Verdict::bounded);
 }
 
 TEST_CASE("a remedy is worded for whoever measured the rates") {

@@ -57,6 +57,11 @@ std::string doubt_text(const LadderDoubt& doubt, RateSource source) {
           "At {}, the gradient is cut off inside the stack, as by detach or no_grad, so the rate "
           "is not that of the whole stack.",
           layers);
+    case LadderDoubt::Kind::unregistered_weights:
+      return fmt::format(
+          "At {}, the model uses weights that are not among its parameters, as in a plain Python "
+          "list of layers. They never train, so the rate is not that of the whole stack.",
+          layers);
     case LadderDoubt::Kind::larger_step_blew_up:
       return fmt::format("At {}, a larger step blew up.", layers);
     case LadderDoubt::Kind::not_smooth:
@@ -67,6 +72,11 @@ std::string doubt_text(const LadderDoubt& doubt, RateSource source) {
     case LadderDoubt::Kind::short_span:
       return fmt::format("The ladder spans less than {}x. Add {} up to {} or more.", least_span,
                          depths, to);
+    case LadderDoubt::Kind::narrow_span:
+      return fmt::format(
+          "The ladder spans less than {}x in width, and less than {}x in depth times width. Add a "
+          "larger model.",
+          least_width_span, least_span);
     case LadderDoubt::Kind::saturated:
       return fmt::format(
           "A step moved the normalized output by {:.2g}, so it is saturated and the rate reads too "
@@ -78,9 +88,20 @@ std::string doubt_text(const LadderDoubt& doubt, RateSource source) {
           "settle it.",
           slope_threshold, setting_text("trials", source), depths);
     case LadderDoubt::Kind::late_growth:
+      if (from == to)
+        return fmt::format(
+            "The whole ladder is flat, but its wider half has the slope {:+.2f}. Add a wider "
+            "model.",
+            doubt.value);
       return fmt::format(
           "The whole ladder is flat, but from {} to {} layers the slope is {:+.2f}. Add deeper {}.",
           from, to, doubt.value, depths);
+    case LadderDoubt::Kind::growing_kind:
+      return fmt::format(
+          "The total is flat, but the reach of {} has the slope {:+.2f}, and will lift it in a "
+          "larger "
+          "model. Scale that kind's learning rate by its multiplier.",
+          printable(doubt.tensors), doubt.value);
     case LadderDoubt::Kind::no_similarity:
       return fmt::format(
           "Token similarity was not measured, so a collapse, which also flattens the rate, is not "
@@ -93,7 +114,11 @@ std::string doubt_text(const LadderDoubt& doubt, RateSource source) {
           "For the growth from the base on, give {} {},{},{},{}.",
           depths, from, 2 * from, 4 * from, to);
     case LadderDoubt::Kind::vanishing:
-      return "The update vanishes with depth, so a deep stack may barely train.";
+      return fmt::format(
+          "The update vanishes as the model grows, so a large one may barely train.{}",
+          is_simulated ? ""
+                       : " Look for a residual that is added twice, or a learning rate that is "
+                         "scaled twice.");
   }
   throw std::invalid_argument("not a doubt");
 }

@@ -56,6 +56,12 @@ inline std::vector<JsonField> items_at(const JsonField& parent, std::string_view
   return field ? field->items() : std::vector<JsonField>{};
 }
 
+/// A point's width, or 0 if it has none.
+inline std::int64_t width_at(const JsonField& point) {
+  const std::optional<JsonField> field = point.optional("width");
+  return field ? field->whole(1, max_ffn) : 0;
+}
+
 /// Three digits, or a dash.
 std::string cell_text(double value);
 

@@ -22,63 +22,91 @@ std::string interval_cell(const Interval& interval) {
 }
 
 struct Rung {
-  Model model;
+  /// Its place on the axis, and in the fit.
+  double x = 1;
+  double size = 1;
   double rate = 0;
   double trials = 1;
 };
 
 /// The fit is in sublayers, and the axis in layers. The line passes through the trials' centre.
 std::vector<PlotPoint> fitted_line(const std::vector<Rung>& rungs, double slope) {
-  const auto log_size = [](const Model& m) { return std::log(static_cast<double>(m.sublayers())); };
   double offsets = 0;
   double trials = 0;
   for (const Rung& rung : rungs) {
-    offsets += rung.trials * (std::log(rung.rate) - slope * log_size(rung.model));
+    offsets += rung.trials * (std::log(rung.rate) - slope * std::log(rung.size));
     trials += rung.trials;
   }
   std::vector<PlotPoint> line;
   line.reserve(rungs.size());
   for (const Rung& rung : rungs) {
-    line.push_back({.x = static_cast<double>(rung.model.depth()),
-                    .y = std::exp(offsets / trials + slope * log_size(rung.model))});
+    line.push_back({.x = rung.x, .y = std::exp(offsets / trials + slope * std::log(rung.size))});
   }
   return line;
+}
+
+/// With no trials.
+std::vector<Point> sizes_in(const JsonField& result, const Simulation* simulation) {
+  std::vector<Point> sizes;
+  for (const JsonField& point : items_at(result, "points")) {
+    const Model model = simulation != nullptr
+                            ? read_depths(point, simulation->model)
+                            : Model::decoder_only(point["layers"].whole(1, max_layers));
+    sizes.push_back({model, {}, true, width_at(point)});
+  }
+  return sizes;
+}
+
+void add_kinds(const JsonField& result, const std::string& name, std::vector<Row>& rows) {
+  for (const JsonField& kind : items_at(result, "kinds")) {
+    const std::optional<JsonField> verdict = kind.optional("verdict");
+    rows.push_back({name, kind["name"].text(), cell_text(number_at(kind, "slope")),
+                    cell_text(number_at(kind, "lr_multiplier")), verdict ? verdict->text() : "-"});
+  }
 }
 
 /// Without a simulation, the rates are from elsewhere.
 Figure rates_figure(const JsonField& document, const Simulation* simulation,
                     const std::string& title, const std::string& subtitle) {
   const bool has_two_stacks = simulation != nullptr && simulation->model.arch() == Arch::encdec;
+  const std::vector<JsonField> results = document["results"].items();
+  const std::string axis =
+      results.empty() ? "depth" : axis_text(sizes_in(results.front(), simulation));
+  const bool has_widths = axis != "depth";
+  const std::string layers = has_two_stacks ? "layers in the deeper stack" : "layers";
   Plot plot{.title = "How far one step moves the output",
             .subtitle = subtitle,
-            .x_label = has_two_stacks ? "layers in the deeper stack" : "layers",
+            .x_label = axis == "width" ? axis : layers + (has_widths ? " times width" : ""),
             .y_label = "rate: rms(output change) / learning rate",
             .x_is_log = true};
   Figure figure{.title = document["command"].text() + ": " + title};
   std::vector<Row> verdicts{{"scheme", "slope", "95% interval", "predicted", "verdict"}};
-  std::vector<Row> rates{
-      {"scheme", "layers", "rate", "95% interval", "bound ratio", "token similarity"}};
-  for (const JsonField& result : document["results"].items()) {
+  std::vector<Row> rates{{"scheme", size_heading(has_widths), "rate", "95% interval", "bound ratio",
+                          "token similarity"}};
+  std::vector<Row> kinds{{"scheme", "kind", "slope", "lr multiplier", "verdict"}};
+  for (const JsonField& result : results) {
     std::string name = result["scheme"].text();
     if (simulation != nullptr) name = scheme_label(*simulation, plot.lines.size(), name);
     PlotLine& line = plot.lines.emplace_back(PlotLine{.label = name});
     std::vector<Rung> fitted;
+    const std::vector<Point> sizes = sizes_in(result, simulation);
     for (const JsonField& point : items_at(result, "points")) {
-      const Model model = simulation != nullptr
-                              ? read_depths(point, simulation->model)
-                              : Model::decoder_only(point["layers"].whole(1, max_layers));
+      const Point& own = sizes[line.points.size()];
+      const auto x = static_cast<double>((axis == "width" ? 1 : own.model.depth()) *
+                                         (has_widths ? own.width : 1));
       const double rate = number_at(point, "rate");
       const Interval interval = interval_at(point, "rate_ci");
-      line.points.push_back(
-          {static_cast<double>(model.depth()), rate, interval.low, interval.high});
-      rates.push_back({name, depth_text(model), cell_text(rate), interval_cell(interval),
-                       cell_text(number_at(point, "bound_ratio")),
+      line.points.push_back({x, rate, interval.low, interval.high});
+      rates.push_back({name, size_text(own.model, own.width, has_widths), cell_text(rate),
+                       interval_cell(interval), cell_text(number_at(point, "bound_ratio")),
                        cell_text(number_at(point, "token_similarity"))});
       const auto in_fit = point.optional("in_fit");
       const auto trials =
           static_cast<double>(std::max<std::size_t>(1, items_at(point, "trials").size()));
-      if (rate > 0 && (!in_fit || in_fit->boolean())) fitted.push_back({model, rate, trials});
+      if (rate > 0 && (!in_fit || in_fit->boolean()))
+        fitted.push_back({x, own.size(), rate, trials});
     }
+    add_kinds(result, name, kinds);
     if (const auto note = result.optional("note"))
       figure.notes.push_back(name + ": " + note->text());
     const std::optional<JsonField> verdict = result.optional("verdict");
@@ -93,6 +121,7 @@ Figure rates_figure(const JsonField& document, const Simulation* simulation,
   }
   figure.plots = {plot};
   if (verdicts.size() > 1) figure.tables.push_back(verdicts);
+  if (kinds.size() > 1) figure.tables.push_back(kinds);
   figure.tables.push_back(rates);
   return figure;
 }
@@ -104,7 +133,8 @@ Figure ladder_figure(const JsonField& document, const ProbeSettings& settings) {
   const std::string title = title_of(simulation.model);
   Figure figure = rates_figure(
       document, &simulation, title,
-      fmt::format("{}, width {}; {}{}", title.substr(0, title.find(',')), simulation.shape.width,
+      fmt::format("{}{}; {}{}", title.substr(0, title.find(',')),
+                  settings.widths.empty() ? fmt::format(", width {}", simulation.shape.width) : "",
                   step_text(simulation), settings.trials > 1 ? "; 95% intervals" : ""));
   figure.notes.push_back(fmt::format(
       "This covers only the first step of {}. A slope under {} counts as bounded, unless the token "

@@ -151,6 +151,13 @@ void add_results(ProbeResult& whole, const SavedShard& saved) {
         whole.series[series].points[point].trials[own[i]] =
             Trial{rates[i].number_or_nan(), ratios[i].number_or_nan()};
       }
+      const auto reaches = points[point].optional("trial_reaches");
+      for (const Group group : every<Group>()) {
+        if (!reaches || !reaches->has(name_of(group))) continue;
+        auto index = own.begin();
+        for (const JsonField& value : saved.items((*reaches)[name_of(group)], own.size()))
+          whole.series[series].points[point].trials[*index++]->reach[group] = value.number_or_nan();
+      }
       const auto similarities = points[point].optional("trial_token_similarities");
       for (const Side side :
            similarities ? whole.settings.simulation.model.sides() : std::vector<Side>{}) {

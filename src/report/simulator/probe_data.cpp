@@ -1,6 +1,6 @@
 #include "deepnorm/error.hpp"
-#include "deepnorm/growth.hpp"
 #include "deepnorm/version.hpp"
+#include "experiment/verdict.hpp"
 #include "report/simulator/reports.hpp"
 #include "settings/settings.hpp"
 #include "support/table.hpp"
@@ -17,6 +17,7 @@ Json point_json(const Point& point, bool is_shard) {
   std::vector<double> rates;
   std::vector<double> ratios;
   PerSide<std::vector<double>> similarities;
+  PerGroup<std::vector<double>> reaches;
   for (std::int64_t index = 0; index < std::ssize(point.trials); ++index) {
     if (!point.trials[index]) continue;
     indices.push_back(index);
@@ -24,8 +25,11 @@ Json point_json(const Point& point, bool is_shard) {
     ratios.push_back(point.trials[index]->bound_ratio);
     for (const Side side : both_sides)
       similarities[side].push_back(point.trials[index]->token_similarity[side]);
+    for (const Group group : every<Group>())
+      reaches[group].push_back(point.trials[index]->reach[group]);
   }
   Json json = depths_json(point.model);
+  json["width"] = point.width > 0 ? Json(point.width) : Json();
   json["rate"] = is_shard ? Json() : Json(point.rate());
   json["rate_ci"] = is_shard ? Json() : interval_json(point.rate_interval());
   json["trials"] = rates;
@@ -42,6 +46,11 @@ Json point_json(const Point& point, bool is_shard) {
       json["trial_token_similarities"][name_of(side)] = similarities[side];
     json["trial_indices"] = indices;
     json["trial_bound_ratios"] = ratios;
+    for (const Group group : every<Group>()) {
+      if (std::any_of(reaches[group].begin(), reaches[group].end(),
+                      [](double r) { return r >= 0; }))
+        json["trial_reaches"][name_of(group)] = reaches[group];
+    }
   }
   return json;
 }
@@ -53,6 +62,17 @@ void add_judgement(const std::optional<Judgement>& given, std::optional<double> 
   json["slope_ci"] = interval_json(judgement.slope_interval);
   json["verdict"] = given ? Json(name_of(judgement.verdict)) : Json();
   json["predicted_slope"] = predicted;
+}
+
+Json kinds_json(const Series& series) {
+  return json_list(series.kinds, [](const KindReach& kind) {
+    return Json{{"name", kind.name},
+                {"slope", kind.slope},
+                {"slope_ci", interval_json(kind.slope_interval)},
+                {"verdict", kind.verdict ? Json(name_of(*kind.verdict)) : Json()},
+                {"reach", kind.reach},
+                {"lr_multiplier", kind.lr_multiplier}};
+  });
 }
 
 Json note_json(const std::string& note) { return note.empty() ? Json() : Json(note); }
@@ -68,7 +88,8 @@ Json series_json(const ProbeResult& result, const Series& series) {
     if (result.shard || point.complete())
       points.push_back(point_json(point, result.shard.has_value()));
   }
-  Json json = {{"scheme", series.recipe.scheme.name}, {"points", points}};
+  Json json = {
+      {"scheme", series.recipe.scheme.name}, {"points", points}, {"kinds", kinds_json(series)}};
   if (result.is_verification) {
     add_judgement(series.judgement, predicted_slope(result, series), json);
     json["note"] =
@@ -85,6 +106,7 @@ std::string probe_csv(const std::string& json) {
   auto result = nlohmann::json::parse(json);
   const bool is_outside = result.contains("source");
   if (is_outside) rows.front().emplace_back("layers");
+  rows.front().emplace_back("width");
   for (auto& s : result["results"]) {
     for (auto& p : s["points"]) {
       Row& row = rows.emplace_back(
@@ -93,6 +115,7 @@ std::string probe_csv(const std::string& json) {
                    s["slope_ci"][1], s["verdict"], result["partial"], p["token_similarity"],
                    p["starting_lr"]}));
       if (is_outside) row.push_back(p["layers"].dump());
+      row.push_back(csv_row({p["width"]}).front());
     }
   }
   return csv_text(rows);
@@ -101,9 +124,11 @@ std::string probe_csv(const std::string& json) {
 }  // namespace
 
 std::optional<double> predicted_slope(const ProbeResult& result, const Series& series) {
-  const Simulation& simulation = result.settings.simulation;
-  const Growth growth = predict_growth(simulation.model, series.recipe, simulation.optimizer);
-  return growth.slope ? std::optional((*growth.slope)[simulation.trained]) : std::nullopt;
+  std::optional<double> steepest;
+  for (const auto& [group, slope] :
+       predicted_slopes(result.settings.simulation, series.recipe, series.points))
+    steepest = std::max(steepest.value_or(slope), slope);
+  return steepest;
 }
 
 Json probe_json(const ProbeResult& result) {
@@ -138,11 +163,13 @@ Report outside_report(const OutsideRates& rates, const std::string& command,
     point.update({{"N", details.layers[Side::encoder]},
                   {"M", details.layers[Side::decoder]},
                   {"sublayers", details.sublayers},
-                  {"layers", series.points[i].model.depth()}});
+                  {"layers", series.points[i].model.depth()},
+                  {"parameters", details.parameters}});
     if (details.encoder_token_similarity)
       point["encoder_token_similarity"] = details.encoder_token_similarity;
     result["points"].push_back(point);
   }
+  result["kinds"] = kinds_json(series);
   if (series.judgement) add_judgement(series.judgement, std::nullopt, result);
   const std::string note =
       note_text(rates.doubts, source == "pytorch" ? RateSource::pytorch : RateSource::file);

@@ -39,12 +39,14 @@ std::string similarity_cell(const std::vector<Point>& points) {
 std::string rates_tables(const ProbeResult& result) {
   constexpr std::size_t abreast = 3;
   const std::vector<Series>& all = result.series;
+  const bool has_widths = !result.settings.widths.empty();
   std::string text;
   for (std::size_t first = 0; first < all.size(); first += abreast) {
-    std::vector<Row> rows{{"layers"}};
+    std::vector<Row> rows{{size_heading(has_widths)}};
     for (const Point& point : all.front().points) {
       const bool is_marked = result.is_verification && !point.in_fit;
-      rows.push_back({(is_marked ? "(not in the fit) " : "") + depth_text(point.model)});
+      rows.push_back({(is_marked ? "(not in the fit) " : "") +
+                      size_text(point.model, point.width, has_widths)});
     }
     for (std::size_t i = first; i < std::min(all.size(), first + abreast); ++i) {
       rows.front().push_back(all[i].recipe.scheme.name);
@@ -76,7 +78,8 @@ std::string ratio_cell(const Series& series) {
   return low == high ? low : low + " to " + high;
 }
 
-std::string slope_cell(const Judgement& j) {
+/// Of a Judgement or a KindReach.
+std::string slope_cell(const auto& j) {
   if (!j.slope) return "-";
   return fmt::format("{:+.2f} [{:+.2f}, {:+.2f}]", *j.slope, j.slope_interval->low,
                      j.slope_interval->high);
@@ -85,6 +88,22 @@ std::string slope_cell(const Judgement& j) {
 std::string verdict_cell(Verdict verdict) {
   const EnumMap<Verdict, Tone, 3> tones{{Tone::good, Tone::bad, Tone::unsure}};
   return toned(name_of(verdict), tones[verdict]);
+}
+
+std::string kinds_table(const Series& series) {
+  if (series.kinds.empty()) return {};
+  std::vector<Row> rows{{"kind", "last reach", "slope", "lr multiplier", "verdict"}};
+  const auto cell = [](double value) { return value >= 0 ? significant(value, 3) : "-"; };
+  for (const KindReach& kind : series.kinds) {
+    rows.push_back({printable(kind.name), cell(kind.reach.back()), slope_cell(kind),
+                    cell(kind.lr_multiplier.value_or(-1)),
+                    kind.verdict ? verdict_cell(*kind.verdict) : "-"});
+  }
+  return '\n' +
+         wrapped(fmt::format("In {}, a kind's reach is the rate when only that kind steps. Its "
+                             "multiplier would give the largest model the reach of the smallest:",
+                             printable(series.recipe.scheme.name))) +
+         '\n' + table_text(rows, "lrlrl");
 }
 
 std::string verdict_table(const ProbeResult& result) {
@@ -102,9 +121,10 @@ std::string verdict_table(const ProbeResult& result) {
           wrapped(series.recipe.scheme.name + ": " + note_text(j.doubts, RateSource::simulator), 2);
   }
   return fmt::format(
-      "\nThe slope of log(rate) against log(depth). Under {} counts as bounded, unless the "
+      "\nThe slope of log(rate) against log({}). Under {} counts as bounded, unless the "
       "tokens\nhave collapsed to a similarity over {}:\n\n{}\n{}",
-      slope_threshold, collapse_threshold, table_text(rows, "l"), notes);
+      axis_text(result.series.front().points), slope_threshold, collapse_threshold,
+      table_text(rows, "l") + kinds_table(result.series.front()), notes);
 }
 
 std::string remedy_for_growth(const ProbeResult& result) {
@@ -163,19 +183,21 @@ std::string doubts_text(const ProbeResult& result) {
 
 std::string outside_text(const OutsideRates& rates, const std::string& note) {
   const Series& series = rates.series;
-  std::vector<Row> rows{{"layers", "trials", "rate", "token similarity"}};
+  const bool has_widths = series.points.front().width > 0;
+  std::vector<Row> rows{{size_heading(has_widths), "trials", "rate", "token similarity"}};
   for (const Point& point : series.points) {
-    rows.push_back({depth_text(point.model), std::to_string(point.trials.size()), rate_cell(point),
+    rows.push_back({size_text(point.model, point.width, has_widths),
+                    std::to_string(point.trials.size()), rate_cell(point),
                     similarity_cell({point})});
   }
-  std::string text =
-      wrapped(
-          printable(series.recipe.scheme.name + (rates.about.empty() ? "" : ": " + rates.about))) +
-      "\nThe rate, rms(output change) / lr, of one step:\n\n" + table_text(rows, "rrl");
+  std::string text = wrapped(printable(series.recipe.scheme.name +
+                                       (rates.about.empty() ? "" : ": " + rates.about))) +
+                     "\nThe rate, rms(output change) / lr, of one step:\n\n" +
+                     table_text(rows, "rrl") + kinds_table(series);
   if (const std::optional<Judgement>& j = series.judgement) {
     text += fmt::format(
-        "\n{}: the slope of log(rate) against log(depth) is {}. Under {} counts as bounded.\n",
-        verdict_cell(j->verdict), slope_cell(*j), slope_threshold);
+        "\n{}: the slope of log(rate) against log({}) is {}. Under {} counts as bounded.\n",
+        verdict_cell(j->verdict), axis_text(series.points), slope_cell(*j), slope_threshold);
   }
   return text + (note.empty() ? "" : wrapped(note));
 }
@@ -202,8 +224,8 @@ std::string probe_text(const ProbeResult& result) {
         rows.push_back({s.recipe.scheme.name, ratio_cell(s), similarity_cell(s.points)});
       text += '\n' + table_text(rows, "l");
     }
-    return text + doubts_text(result) + '\n' + coverage_text(simulation) +
-           learning_rate_text(simulation);
+    return text + kinds_table(result.series.front()) + doubts_text(result) + '\n' +
+           coverage_text(simulation) + learning_rate_text(simulation);
   }
   text += verdict_table(result) + coverage_text(simulation);
   const bool grows = result.series.front().judgement->verdict == Verdict::grows;

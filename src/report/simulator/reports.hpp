@@ -55,6 +55,13 @@ std::vector<std::string> csv_row(const std::vector<nlohmann::json>& cells);
 std::string saved_command(const JsonField& document);
 BackendUsed read_backend(const JsonField& backend);
 
+/// "24", or in a ladder of widths "24 x 256".
+std::string size_text(const Model& model, std::int64_t width, bool shows_width);
+inline const char* size_heading(bool shows_width) {
+  return shows_width ? "layers x width" : "layers";
+}
+/// What a slope is taken against: "depth", "width" or "depth * width".
+std::string axis_text(const std::vector<Point>& points);
 /// "width 64, ffn 128, 2 heads, relu, layernorm; 4 sequences of 16 tokens".
 std::string shape_text(const Simulation& simulation);
 /// What carries over from a narrowed shape to the real one; empty if it is the real one.

@@ -11,7 +11,7 @@ Json sweep_point_json(const SweepResult& result, const SweepPoint& point) {
   const std::vector<double>& rates = point.learning_rates;
   const TrainingSettings& training = result.settings.training;
   Json json = depths_json(point.model);
-  json.update({{"lrs", rates}, {"starting_lr", nullptr}});
+  json.update({{"width", point.width}, {"lrs", rates}, {"starting_lr", nullptr}});
   const bool is_whole = !result.shard;
   for (std::size_t i = 0; i < rates.size(); ++i) {
     json["final_losses"].push_back(is_whole ? Json(point.final_loss(i)) : Json());
@@ -43,13 +43,13 @@ Json sweep_point_json(const SweepResult& result, const SweepPoint& point) {
 /// A row for each run of the JSON.
 std::string sweep_csv(const std::string& json) {
   std::vector<Row> rows{
-      {"scheme", "N", "M", "lr", "trial", "final_loss", "diagnosis", "steps", "partial"}};
+      {"scheme", "N", "M", "lr", "trial", "final_loss", "diagnosis", "steps", "partial", "width"}};
   auto result = nlohmann::json::parse(json);
   for (auto& s : result["results"]) {
     for (auto& p : s["points"]) {
       for (auto& r : p["runs"]) {
         rows.push_back(csv_row({s["scheme"], p["N"], p["M"], r["lr"], r["trial"], r["final_loss"],
-                                r["diagnosis"], r["steps"], result["partial"]}));
+                                r["diagnosis"], r["steps"], result["partial"], p["width"]}));
       }
     }
   }

@@ -46,31 +46,35 @@ Figure sweep_figure(const JsonField& document, const SweepSettings& settings) {
   const std::string arch = title.substr(0, title.find(','));
   const Yardstick yardstick = yardstick_of(read_text_facts(document));
   const double chance = yardstick.chance;
+  const bool has_widths = !settings.widths.empty();
+  const std::string width = has_widths ? "" : fmt::format(", width {}", simulation.shape.width);
   Figure figure{.title = "sweep: " + arch,
                 .notes = {task_note(training),
                           "Each point is the mean of its trials, and its bar spans them."},
                 .is_grid = true};
-  std::vector<Row> rows{{"scheme", "layers", "best lr", "its loss", "highest workable lr"}};
+  std::vector<Row> rows{
+      {"scheme", size_heading(has_widths), "best lr", "its loss", "highest workable lr"}};
   for (const JsonField& result : document["results"].items()) {
     const std::string name = scheme_label(simulation, figure.plots.size(), result["scheme"].text());
-    Plot& plot = figure.plots.emplace_back(Plot{
-        .title = name,
-        .subtitle =
-            fmt::format("{}, width {}; {}", arch, simulation.shape.width, schedule_text(training)),
-        .x_label = "learning rate",
-        .y_label = training.text ? "held-out loss" : "final loss",
-        .x_is_log = true,
-        .level = chance,
-        .level_label = training.text ? "byte frequencies" : "chance",
-        .y_is_log = !training.text,
-        .gap_label = "off the top"});
+    Plot& plot = figure.plots.emplace_back(
+        Plot{.title = name,
+             .subtitle = fmt::format("{}{}; {}", arch, width, schedule_text(training)),
+             .x_label = "learning rate",
+             .y_label = training.text ? "held-out loss" : "final loss",
+             .x_is_log = true,
+             .level = chance,
+             .level_label = training.text ? "byte frequencies" : "chance",
+             .y_is_log = !training.text,
+             .gap_label = "off the top"});
     for (const JsonField& point : items_at(result, "points")) {
       const Model model = read_depths(point, simulation.model);
       plot.lines.push_back(
-          {fmt::format("{}: best lr {}", layers_text(model), saved_rate(point, "best")),
+          {fmt::format("{}{}: best lr {}", layers_text(model),
+                       has_widths ? fmt::format(", width {}", width_at(point)) : "",
+                       saved_rate(point, "best")),
            curve_of(point, std::max(1.25 * chance, chance + 0.5))});
       rows.push_back(
-          {name, depth_text(model), saved_rate(point, "best"),
+          {name, size_text(model, width_at(point), has_widths), saved_rate(point, "best"),
            cell_text(number_at(point, "best_loss")),
            can_show_stall(training, yardstick) ? saved_rate(point, "highest") : "not known"});
     }

@@ -18,7 +18,7 @@ std::string loss_cell(const SweepPoint& point, std::size_t rate) {
 }
 
 /// A row of losses for each depth, under its rates wherever they change.
-std::string losses_table(const SweepSeries& series) {
+std::string losses_table(const SweepSeries& series, bool has_widths) {
   constexpr std::size_t abreast = 8;
   std::string text;
   for (std::size_t first = 0; first < max_learning_rates; first += abreast) {
@@ -28,7 +28,7 @@ std::string losses_table(const SweepSeries& series) {
       const std::size_t end = std::min(first + abreast, point.learning_rates.size());
       if (!point.complete() || first >= end) continue;
       Row rates{"lr"};
-      Row losses{layers_text(point.model)};
+      Row losses{has_widths ? size_text(point.model, point.width, true) : layers_text(point.model)};
       for (std::size_t i = first; i < end; ++i) {
         rates.push_back(fmt::format("{:g}", point.learning_rates[i]));
         losses.push_back(loss_cell(point, i));
@@ -43,7 +43,9 @@ std::string losses_table(const SweepSeries& series) {
 }
 
 std::string summary_text(const SweepResult& result, bool shows_stalls) {
-  std::vector<Row> rows{{"scheme", "layers", "best lr", "its loss", "highest workable lr"}};
+  const bool has_widths = !result.settings.widths.empty();
+  std::vector<Row> rows{
+      {"scheme", size_heading(has_widths), "best lr", "its loss", "highest workable lr"}};
   bool is_at_edge = false;
   int ended = 0;
   for (const SweepSeries& series : result.series) {
@@ -61,7 +63,8 @@ std::string summary_text(const SweepResult& result, bool shows_stalls) {
                      ? 1
                      : 0;
       }
-      rows.push_back({series.recipe.scheme.name, depth_text(point.model), cell(point.best()),
+      rows.push_back({series.recipe.scheme.name, size_text(point.model, point.width, has_widths),
+                      cell(point.best()),
                       point.best() ? significant(point.final_loss(*point.best()), 3) : "-",
                       shows_stalls ? cell(point.highest()) : "-"});
     }
@@ -97,7 +100,7 @@ std::string sweep_text(const SweepResult& result) {
   for (std::size_t i = 0; i < result.series.size(); ++i) {
     text += fmt::format("\nThe mean final loss of {}; * marks the best:\n{}",
                         scheme_label(simulation, i, result.series[i].recipe.scheme.name),
-                        losses_table(result.series[i]));
+                        losses_table(result.series[i], !result.settings.widths.empty()));
   }
   const bool shows_stalls = can_show_stall(training, yardstick);
   text += summary_text(result, shows_stalls) + text_remarks(training, result.text);

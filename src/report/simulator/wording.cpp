@@ -8,6 +8,20 @@
 
 namespace deepnorm {
 
+std::string size_text(const Model& model, std::int64_t width, bool shows_width) {
+  return depth_text(model) + (shows_width ? fmt::format(" x {}", width) : "");
+}
+
+std::string axis_text(const std::vector<Point>& points) {
+  bool deepens = false;
+  bool widens = false;
+  for (const Point& point : points) {
+    deepens = deepens || point.model != points.front().model;
+    widens = widens || point.width != points.front().width;
+  }
+  return !widens ? "depth" : deepens ? "depth * width" : "width";
+}
+
 std::string shape_text(const Simulation& simulation) {
   const Shape& shape = simulation.shape;
   std::string block;
