@@ -20,8 +20,10 @@ struct Recipe {
   /// The same model and scheme at a depth where the learning rate is known to work. Each group's
   /// rate is then scaled so that a step moves the output as far as it does there. A scheme with
   /// learning rates of its own and no norm on the sum, such as CompleteP, takes K/K₀ for K instead.
-  /// Other schemes refuse it.
+  /// A plain pre-norm scheme takes K₀/K on each branch's last matrix and bias. Others refuse it.
   std::optional<Model> base{};
+  /// The width at which the learning rate is known to work. derive() leaves it to widened().
+  std::optional<std::int64_t> base_width{};
 
   [[nodiscard]] bool has_fixed_constants() const;
   bool operator==(const Recipe&) const = default;
@@ -48,6 +50,19 @@ struct Run {
   bool operator==(const Run&) const = default;
 };
 
+/// How Muon scales an orthogonal step: torch.optim.Muon's default, or to an rms of 0.2 as Adam's.
+enum class MuonScaling { original, match_rms_adamw };
+
+/// Multipliers for the tensors outside a stack's layers. Only the width changes them.
+struct EndMultipliers {
+  /// For the embeddings and a final norm.
+  PerOptimizer<double> embedding_lr = PerOptimizer<double>::filled(1);
+  double embedding_epsilon = 1;
+  /// For a head that is not tied to them. The gain is on N(0, 1/width).
+  PerOptimizer<double> head_lr = PerOptimizer<double>::filled(1);
+  double head_gain = 1;
+};
+
 /// All that a recipe sets in one stack.
 struct StackConstants {
   std::int64_t layers = 0;
@@ -72,6 +87,11 @@ struct StackConstants {
   PerOptimizer<PerGroup<double>> lr_multiplier =
       PerOptimizer<PerGroup<double>>::filled(PerGroup<double>::filled(1));
   PerGroup<double> adam_epsilon = PerGroup<double>::filled(1e-8);
+  /// Of a decay that the learning rate multiplies, as AdamW's. Not finite where that rate is 0.
+  PerOptimizer<PerGroup<double>> decay_multiplier = lr_multiplier;
+  /// On top of its group's, for the learning rate of the matrix that ends a branch.
+  double last_matrix_multiplier = 1;
+  EndMultipliers ends{};
 
   [[nodiscard]] const Run& top() const { return runs.back(); }
   /// The gain of the value matrices.
@@ -92,6 +112,13 @@ struct Constants {
 /// Evaluates a recipe, by default DeepNorm, for a model. Throws InputError if the model is not
 /// valid, the recipe does not suit it, or a constant would not be a finite number.
 Constants derive(const Model& model, const Recipe& recipe = {});
+
+/// derive()'s constants, with the multipliers from the recipe's base width, if it has one, to these
+/// widths. The other sizes must keep their ratios to the width, and the head size must stay. Throws
+/// InputError for a model with a convolution branch.
+Constants widened(Constants constants, const Model& model, const Recipe& recipe,
+                  const PerSide<std::int64_t>& widths,
+                  MuonScaling muon = MuonScaling::match_rms_adamw);
 
 /// The same stack in the language of µP: α and every gain are 1, and the branch multiplier, the
 /// learning rates and the εs carry the scaling. The two are the same function and take the same

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "deepnorm/error.hpp"
+#include "theory/width.hpp"
 
 namespace deepnorm {
 
@@ -15,6 +16,7 @@ void validate(const Simulation& simulation) {
     throw InputError(fmt::format("a run takes 1 to {} schemes, not {}. Shorten --compare.",
                                  max_schemes, simulation.recipes.size()));
   }
+  for (const Recipe& recipe : simulation.recipes) require_rule_for(recipe, simulation.optimizer);
   const std::int64_t length = simulation.sequence_length;
   if (simulation.batch < 1 || length < 1 || length > max_sequence_length ||
       simulation.batch > max_tokens / length) {
@@ -37,7 +39,10 @@ Simulation at_size(Simulation simulation, const Model& model, std::int64_t width
 }
 
 Network network_of(const Simulation& s, const Model& model, const Recipe& recipe) {
-  return {model, derive(model, recipe), {s.shape, s.batch, s.sequence_length, s.trained}};
+  return {
+      model,
+      widened(derive(model, recipe), model, recipe, PerSide<std::int64_t>::filled(s.shape.width)),
+      {s.shape, s.batch, s.sequence_length, s.trained}};
 }
 
 }  // namespace deepnorm

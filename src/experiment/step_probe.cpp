@@ -82,7 +82,7 @@ void StepProbe::draw_task(Backend& backend, const RandomStream& root) const {
   for (const Side side : network_.sides()) {
     backend.draw_normal(passes_.values().input(side), stream_for(root, TaskTensor::input, side), 1);
   }
-  head_.draw(backend, stream_for(root, TaskTensor::head));
+  head_.draw(backend, stream_for(root, TaskTensor::head), network_.ends().head_gain);
   backend.draw_one_hot(head_.targets, stream_for(root, TaskTensor::labels));
 }
 

@@ -12,7 +12,22 @@ namespace {
 /// (token + position)/√2 has variance 1.
 const double embedding_scale = std::sqrt(0.5);
 
-constexpr Index groups = PerGroup<int>{}.values.size();
+/// A stack's learning rates: one for each group, and then these.
+constexpr Index last_matrix_slot = PerGroup<int>{}.values.size();
+constexpr Index embedding_slot = last_matrix_slot + 1;
+constexpr Index head_slot = embedding_slot + 1;
+constexpr Index rate_slots = head_slot + 1;
+
+Index slot_of(const Block& block, const Module& own, Part part) {
+  if (block.layer < 0) return embedding_slot;
+  return own.is_last_matrix(part) ? last_matrix_slot : static_cast<Index>(own.group[part]);
+}
+
+AdamStep scaled_step(AdamStep step, double rate_multiplier, double epsilon) {
+  step.learning_rate *= rate_multiplier;
+  step.epsilon = epsilon;
+  return step;
+}
 
 /// `rows_of(run)` gives the row of each column's 1.
 template <class Rows>
@@ -40,7 +55,7 @@ Trainer::Trainer(Arena& arena, const Network& network, Optimizer optimizer, Trai
       passes_(arena, network, layout.tape, layout.slices),
       head_(arena, symbols, network.dimensions()),
       head_tensor_(with_moments(arena, head_.weight)),
-      rates_(layout.has_rate_for_each ? arena.take(1, 2 * groups + 1) : Matrix{}) {
+      rates_(layout.has_rate_for_each ? arena.take(1, 2 * rate_slots) : Matrix{}) {
   for (int i = 0; i < rule_.moments; ++i) moments_[i].emplace(arena, network);
   const Dimensions& d = network.dimensions();
   Index largest = network.largest_module();
@@ -103,7 +118,7 @@ void Trainer::initialize(Backend& backend, const RandomStream& root, const Pause
                       });
     pause(begin, end);
   }
-  head_.draw(backend, stream_for(root, TaskTensor::head));
+  head_.draw(backend, stream_for(root, TaskTensor::head), network_.ends().head_gain);
   const auto clear_moments = [&](const Tensor& tensor) {
     for (int i = 0; i < rule_.moments; ++i) backend.fill(tensor.moments[i], 0);
   };
@@ -150,31 +165,34 @@ std::vector<double> Trainer::score(Backend& backend, const std::vector<Batch>& b
   return values_of(backend, head_.loss);
 }
 
-Matrix Trainer::rate_for(std::optional<Side> side, Group group) const {
-  if (rates_.absent()) return {};
-  return rates_.block(
-      0, side ? static_cast<Index>(*side) * groups + static_cast<Index>(group) : 2 * groups, 1, 1);
+Matrix Trainer::rate_for(Side side, Index slot) const {
+  return rates_.absent() ? Matrix{}
+                         : rates_.block(0, static_cast<Index>(side) * rate_slots + slot, 1, 1);
 }
 
 void Trainer::upload_rates(Backend& backend, const std::vector<double>& learning_rates) const {
   std::vector<double> values;
   for (const double rate : learning_rates) {
     for (const Side side : both_sides) {
-      for (const Group group : every<Group>())
-        values.push_back(-rate * network_.constants(side).lr_multiplier[optimizer_][group]);
+      const StackConstants& own = network_.constants(side);
+      const PerGroup<double>& groups = own.lr_multiplier[optimizer_];
+      for (const double multiplier : groups.values) values.push_back(-rate * multiplier);
+      for (const double multiplier :
+           {groups[Group::matrices] * own.last_matrix_multiplier, own.ends.embedding_lr[optimizer_],
+            own.ends.head_lr[optimizer_]})
+        values.push_back(-rate * multiplier);
     }
-    values.push_back(-rate);
   }
   backend.upload(rates_, values.data());
 }
 
 void Trainer::update_table(Backend& backend, const Tensor& table, Product gradient,
-                           const AdamStep& step) const {
+                           const AdamStep& step, const Matrix& rate) const {
   const Matrix buffer = buffers_.front().gradient.view(0, table.value.rows, table.value.columns);
   gradient.transpose_b = true;
   backend.multiply(buffer, gradient);
-  rule_.descend(backend, {table.value, buffer, table.moments, buffers_.front().scratch, step, false,
-                          rate_for({}, {})});
+  rule_.descend(backend,
+                {table.value, buffer, table.moments, buffers_.front().scratch, step, false, rate});
 }
 
 void Trainer::update_block(Backend& backend, const Buffers& buffers, const Block& block,
@@ -196,13 +214,11 @@ void Trainer::update_block(Backend& backend, const Buffers& buffers, const Block
       const Matrix gradient = part_of(own.in(buffers.gradient), part);
       write_gradient(backend, gradient, own, part, x, dy);
       if (!squares.absent()) backend.add_dot(squares, 1, gradient, gradient);
-      AdamStep scaled = step;
-      scaled.learning_rate *= block.lr_multiplier(optimizer_, own.group[part]);
-      scaled.epsilon = block.adam_epsilon(own.group[part]);
-      rule_.descend(
-          backend,
-          {tensor.value, gradient, tensor.moments, buffers.scratch, scaled, own.is_matrix(part),
-           rate_for(block.layer < 0 ? std::nullopt : std::optional(block.side), own.group[part])});
+      const AdamStep scaled = scaled_step(step, block.lr_multiplier(optimizer_, own, part),
+                                          block.adam_epsilon(own.group[part]));
+      rule_.descend(backend,
+                    {tensor.value, gradient, tensor.moments, buffers.scratch, scaled,
+                     own.is_matrix(part), rate_for(block.side, slot_of(block, own, part))});
     }
   }
 }
@@ -215,7 +231,9 @@ void Trainer::descend(Backend& backend, std::int64_t step,
   AdamStep plain{.learning_rate = learning_rates.front()};
   plain.first_correction = 1 / (1 - std::pow(plain.first_decay, static_cast<double>(step)));
   plain.second_correction = 1 / (1 - std::pow(plain.second_decay, static_cast<double>(step)));
-  update_table(backend, head_tensor_, {.a = head_.logit_cotangents, .b = passes_.output}, plain);
+  update_table(backend, head_tensor_, {.a = head_.logit_cotangents, .b = passes_.output},
+               scaled_step(plain, network_.ends().head_lr[optimizer_], plain.epsilon),
+               rate_for(network_.sides().back(), head_slot));
   passes_.backward(backend, weights_, [&](Index begin, Index end) {
     backend.run_tasks(end - begin, static_cast<int>(buffers_.size()),
                       [&](Index index, int thread, Backend& own) {
@@ -225,11 +243,14 @@ void Trainer::descend(Backend& backend, std::int64_t step,
     pause(begin, end);
   });
   for (const Embedding& embedding : embeddings_) {
-    update_table(backend, embedding.table,
-                 {.a = passes_.input_cotangents[embedding.side],
-                  .b = embedding.one_hot,
-                  .scale = embedding_scale},
-                 plain);
+    const EndMultipliers& ends = network_.constants(embedding.side).ends;
+    update_table(
+        backend, embedding.table,
+        {.a = passes_.input_cotangents[embedding.side],
+         .b = embedding.one_hot,
+         .scale = embedding_scale},
+        scaled_step(plain, ends.embedding_lr[optimizer_], plain.epsilon * ends.embedding_epsilon),
+        rate_for(embedding.side, embedding_slot));
   }
 }
 

@@ -71,14 +71,14 @@ class Trainer {
 
   Tensor with_moments(Arena& arena, const Matrix& value) const;
   Tensor tensor_of(Backend& backend, const Block& block, int module, Part part);
-  /// For Trainer::rates_. A final norm, the embeddings and the head have no side.
-  [[nodiscard]] Matrix rate_for(std::optional<Side> side, Group group) const;
+  /// From rates_, if there are any.
+  [[nodiscard]] Matrix rate_for(Side side, Index slot) const;
   void upload_rates(Backend& backend, const std::vector<double>& learning_rates) const;
   void initialize_block(Backend& backend, const Block& block, const RandomStream& root);
   void update_block(Backend& backend, const Buffers& buffers, const Block& block,
                     const AdamStep& step, const Matrix& squares);
-  void update_table(Backend& backend, const Tensor& table, Product gradient,
-                    const AdamStep& step) const;
+  void update_table(Backend& backend, const Tensor& table, Product gradient, const AdamStep& step,
+                    const Matrix& rate) const;
 
   const Network& network_;
   Optimizer optimizer_;
@@ -91,8 +91,7 @@ class Trainer {
   Tensor head_tensor_;
   std::vector<Embedding> embeddings_;
   std::vector<Buffers> buffers_;
-  /// With a rate for each run: one row of their negatives, by side and group, and then the plain
-  /// one.
+  /// With a rate for each run: one row of their negatives, by side and slot.
   Matrix rates_;
 };
 

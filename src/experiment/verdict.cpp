@@ -9,6 +9,7 @@
 #include "experiment/step_probe.hpp"
 #include "support/names.hpp"
 #include "theory/coverage.hpp"
+#include "theory/roles.hpp"
 
 namespace deepnorm {
 namespace {
@@ -217,9 +218,8 @@ std::map<Group, double> predicted_slopes(const Simulation& simulation, const Rec
   if (!growth.slope && !is_in_width_alone) return slopes;
   for (const Group group :
        moving_groups(network_of(simulation, last.model, recipe), simulation.trained)) {
-    const bool has_matrices =
-        group == Group::matrices || group == Group::query_key ||
-        (group == Group::last_bias && last.model.count(Branch::convolution) > 0);
+    const bool has_matrices = holds_matrices(group) || (group == Group::last_bias &&
+                                                        last.model.count(Branch::convolution) > 0);
     slopes[group] = (is_in_width_alone ? 0 : (1 - in_width) * growth.of_group[group]) +
                     in_width * predict_width_growth(recipe, simulation.optimizer, has_matrices);
   }

@@ -21,6 +21,13 @@ std::string depth_text(const Model& model) {
   return join(model.sides(), " + ", [&](Side s) { return std::to_string(model.stack(s).layers); });
 }
 
+std::string base_text(const Recipe& recipe) {
+  std::vector<std::string> parts;
+  if (recipe.base) parts.push_back(layers_text(*recipe.base));
+  if (recipe.base_width) parts.push_back(fmt::format("width {}", *recipe.base_width));
+  return join(parts, " of ");
+}
+
 Json layers_json(const Model& model, Side side) {
   return model.stacks[side] ? Json(model.stack(side).layers) : Json();
 }

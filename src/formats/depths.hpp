@@ -1,6 +1,6 @@
 #pragma once
 
-#include "deepnorm/model.hpp"
+#include "deepnorm/constants.hpp"
 #include "formats/json_field.hpp"
 
 namespace deepnorm {
@@ -15,6 +15,8 @@ inline std::string layers_text(const Model& model) {
   const std::string depth = depth_text(model);
   return depth + (depth == "1" ? " layer" : " layers");
 }
+/// "4 layers of width 64", or the half of that which the recipe has.
+std::string base_text(const Recipe& recipe);
 
 /// A stack's layers, or null if the model lacks it.
 Json layers_json(const Model& model, Side side);

@@ -38,7 +38,7 @@ bool FirstStep::moves(const Module& owner, Part part) const {
 }
 
 double FirstStep::factor(const Frame& frame, int module, Part part) const {
-  return -frame.block.lr_multiplier(optimizer_, frame.module(module).group[part]);
+  return -frame.block.lr_multiplier(optimizer_, frame.module(module), part);
 }
 
 FirstStep::Change FirstStep::change(const Frame& frame, int module, Part part) {

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "backend/backend.hpp"
-#include "deepnorm/scheme.hpp"
+#include "theory/roles.hpp"
 
 namespace deepnorm {
 
@@ -71,6 +71,9 @@ struct Module {
 
   [[nodiscard]] bool is_norm() const { return !role; }
   [[nodiscard]] bool is_matrix(Part part) const { return part == Part::weight && !is_norm(); }
+  [[nodiscard]] bool is_last_matrix(Part part) const {
+    return group[part] == Group::matrices && role && ends_branch(*role);
+  }
   [[nodiscard]] Index stride() const { return padded_stride(columns); }
   [[nodiscard]] Index bias_size() const { return is_norm() ? columns : rows; }
   [[nodiscard]] Index size() const { return rows * stride() + (bias_size() + 15) / 16 * 16; }

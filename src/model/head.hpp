@@ -14,8 +14,8 @@ struct Head {
         logit_cotangents(arena.take(classes, dimensions.tokens())),
         loss(arena.take(1, 1)) {}
 
-  void draw(Backend& backend, const RandomStream& stream) const {
-    backend.draw_normal(weight, stream, 1 / std::sqrt(static_cast<double>(weight.columns)));
+  void draw(Backend& backend, const RandomStream& stream, double gain) const {
+    backend.draw_normal(weight, stream, gain / std::sqrt(static_cast<double>(weight.columns)));
   }
 
   /// Writes the mean loss over the `scored` tokens, and its cotangent for the stack's output.

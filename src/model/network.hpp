@@ -23,12 +23,15 @@ struct Block {
   const StackConstants* constants = nullptr;
 
   [[nodiscard]] const Graph& graph() const { return kind->graph; }
-  /// A scheme's rates are for the layers. A final norm steps as the embeddings and the head do.
-  [[nodiscard]] double lr_multiplier(Optimizer optimizer, Group group) const {
-    return layer < 0 ? 1 : constants->lr_multiplier[optimizer][group];
+  /// A scheme's rates are for the layers. A final norm steps as the embeddings do.
+  [[nodiscard]] double lr_multiplier(Optimizer optimizer, const Module& own, Part part) const {
+    if (layer < 0) return constants->ends.embedding_lr[optimizer];
+    return constants->lr_multiplier[optimizer][own.group[part]] *
+           (own.is_last_matrix(part) ? constants->last_matrix_multiplier : 1);
   }
   [[nodiscard]] double adam_epsilon(Group group) const {
-    return layer < 0 ? AdamStep{}.epsilon : constants->adam_epsilon[group];
+    return layer < 0 ? AdamStep{}.epsilon * constants->ends.embedding_epsilon
+                     : constants->adam_epsilon[group];
   }
 };
 
@@ -53,6 +56,8 @@ class Network {
   [[nodiscard]] Index blocks() const { return blocks(Side::encoder) + blocks(Side::decoder); }
   [[nodiscard]] Index blocks(Side side) const { return stacks_[side].blocks; }
   [[nodiscard]] const StackConstants& constants(Side side) const { return stacks_[side].constants; }
+  /// Of the last stack, which has the head.
+  [[nodiscard]] const EndMultipliers& ends() const { return constants(sides_.back()).ends; }
   [[nodiscard]] Block block(Index number) const;
   /// The greatest `size_of` any module.
   [[nodiscard]] Index largest_module(

@@ -49,6 +49,29 @@ Model read_base(const Arguments& arguments, const Model& model) {
   return base;
 }
 
+/// Gives the recipe what no flag has. The base is the same block, so only its sizes are read.
+void take_base_config(Arguments& arguments, const Model& model, Recipe& recipe) {
+  arguments.forbid_together("--base-config", "--sublayers");
+  try {
+    ModelConfig config(*arguments.text("--base-config"));
+    arguments.will_read(config.path());
+    if (!recipe.base) {
+      recipe.base = model;
+      for (const Side side : model.sides())
+        recipe.base->stacks[side]->layers = config.layers(model.arch(), side);
+    }
+    if (!recipe.base_width) recipe.base_width = config.size("width", model.sides().back(), "");
+    if (!recipe.base_width)
+      throw InputError(config.source() + " holds no width, such as hidden_size.");
+    arguments.say("note",
+                  fmt::format("with {}, the base has {}.", config.source(), base_text(recipe)));
+  } catch (const InputError& error) {
+    throw InputError(fmt::format(
+        "--base-config: {}\nFor the base, those flags are --base-layers and --base-width.",
+        error.what()));
+  }
+}
+
 Scheme read_scheme_flag(Arguments& arguments, const std::string& name_or_path) {
   arguments.will_read(name_or_path);
   return load_scheme(name_or_path);
@@ -65,6 +88,13 @@ Recipe read_recipe(Arguments& arguments, const Model& model, Rates rates) {
         given(arguments, flag_for(arguments, model.arch(), side, "beta"), positive());
   }
   if (arguments.has("--base-layers")) recipe.base = read_base(arguments, model);
+  recipe.base_width = given(arguments, "--base-width", whole("", 1, max_width));
+  if (arguments.has("--base-config")) take_base_config(arguments, model, recipe);
+  if (recipe.base_width && rates == Rates::ignored) {
+    arguments.say("note",
+                  "the base's width changes no weight of the layers, so it has no effect here.");
+    recipe.base_width.reset();
+  }
   if (recipe.base && rates == Rates::ignored && !has_relative_depth(recipe.scheme)) {
     arguments.say(
         "note",
@@ -80,13 +110,17 @@ std::vector<Flag> recipe_flags() {
   return {
       {"--scheme", "NAME|FILE",
        join(built_in_schemes(), ", ", &Scheme::name) +
-           "; or a JSON scheme file. Default: deepnorm."},
+           "; own, which is preln with a base; or a JSON scheme file. Default: deepnorm."},
       {"--exact", "", "Use the derived 0.8138 and 0.8689, not the paper's 0.81 and 0.87."},
       {"--base-layers", "L|N,M",
        "The depth at which your learning rate is known to work with the same scheme. Scales each "
        "group's rate so "
        "that a step moves the model as far as it does there. In completep and depth-mup, it also "
        "sets the depth at which the branch multiplier is 1."},
+      {"--base-width", "D",
+       "The width at which your learning rate is known to work. Scales the rates from there."},
+      {"--base-config", "FILE",
+       "The tuned model's configuration, for --base-layers and --base-width."},
       {"--alpha", "X", "Your own alpha, for a single stack."},
       {"--beta", "X", "Your own beta, for a single stack."},
       {"--encoder-alpha", "X", "Your own alpha for the encoder."},
@@ -95,7 +129,7 @@ std::vector<Flag> recipe_flags() {
       {"--decoder-beta", "X", "Your own beta for the decoder."}};
 }
 
-/// The schemes beside the first share its rounding and its base depth, but not its fixed constants.
+/// The schemes beside the first share its rounding and its base, but not its fixed constants.
 void add_compared(Arguments& arguments, std::vector<Recipe>& recipes, const std::string& list) {
   if (fold_name(list) == "none") return;
   const Recipe first = recipes.front();
@@ -104,7 +138,12 @@ void add_compared(Arguments& arguments, std::vector<Recipe>& recipes, const std:
     if (fold_name(name) == "none")
       throw InputError("--compare has none among its schemes. Give none alone, or leave it out.");
     Recipe recipe{.scheme = read_scheme_flag(arguments, std::string(name)), .exact = first.exact};
-    if (takes_base_depth(recipe.scheme)) recipe.base = first.base;
+    // Pre-LN is compared as the stock model, unless it is asked for as `own`.
+    if (is_plain_pre_norm(recipe.scheme) ? recipe.scheme.name == "own"
+                                         : takes_base_depth(recipe.scheme)) {
+      recipe.base = first.base;
+      recipe.base_width = first.base_width;
+    }
     if (std::find(seen.begin(), seen.end(), recipe) != seen.end()) continue;
     seen.push_back(recipe);
     // Results are told apart by their names.
@@ -143,7 +182,8 @@ Json recipe_json(const Recipe& recipe) {
           {"exact", recipe.exact},
           {"alpha", fixed_json(recipe.alpha)},
           {"beta", fixed_json(recipe.beta)},
-          {"base_layers", base_json(recipe)}};
+          {"base_layers", base_json(recipe)},
+          {"base_width", recipe.base_width}};
 }
 
 Recipe read_saved_recipe(const JsonField& field, const Model& model) {
@@ -158,6 +198,8 @@ Recipe read_saved_recipe(const JsonField& field, const Model& model) {
     if (const auto beta = field["beta"].optional(name_of(side))) recipe.beta[side] = beta->number();
   }
   if (const auto base = field.optional("base_layers")) recipe.base = read_depths(*base, model);
+  if (const auto width = field.optional("base_width"))
+    recipe.base_width = width->whole(1, max_width);
   return recipe;
 }
 
@@ -168,7 +210,8 @@ void save_recipes(const std::vector<Recipe>& recipes, Json& json) {
   json.update({{"scheme", first.scheme.name},
                {"compare", Json::array()},
                {"exact", first.exact},
-               {"base_layers", base_json(first)}});
+               {"base_layers", base_json(first)},
+               {"base_width", first.base_width}});
   for (const Recipe& recipe : recipes) {
     if (&recipe != &first) json["compare"].push_back(recipe.scheme.name);
     json["recipes"].push_back(recipe_json(recipe));
@@ -204,6 +247,7 @@ void reproduce_recipes(const Simulation& simulation, Script& script) {
     if (first.beta[side]) words += fmt::format(" --{}-beta {}", name_of(side), *first.beta[side]);
     if (first.base) base.push_back(std::to_string(first.base->stack(side).layers));
   }
+  if (first.base_width) words += fmt::format(" --base-width {}", *first.base_width);
   script.back() += words + (base.empty() ? "" : " --base-layers " + join(base, ","));
 }
 
@@ -230,6 +274,7 @@ Table recipes_settings(Simulation& s, bool is_verification) {
               .schema = Json::parse(R"({"scheme": {"type": "string"}, "exact": {"type": "boolean"},
           "compare": {"type": "array", "items": {"type": "string"}},
           "base_layers": {"anyOf": [{"$ref": "#/$defs/depths"}, {"type": "null"}]},
+          "base_width": {"type": ["integer", "null"]},
           "recipes": {"type": "array", "items": {"$ref": "#/$defs/recipe"}}})")};
   all.flags.insert(
       all.flags.begin() + 1,

@@ -178,14 +178,17 @@ double reach_of(const StackConstants& constants, Group group, Optimizer optimize
          std::pow(constants.top().alpha / constants.top().branch_multiplier, powers.alpha);
 }
 
-void require_base_depth(const Model& model, const Recipe& recipe) {
+void require_base(const Model& model, const Recipe& recipe) {
   if (!takes_base_depth(recipe.scheme)) {
-    throw InputError(fmt::format(
-        "--base-layers has no rule for {}: it needs LN(alpha * x + f(x)) in every sublayer, or a "
-        "scheme's own learning rates.\n"
-        "For a pre-norm model, use --scheme completep or depth-mup; for a post-norm one, deepnorm.",
-        recipe.scheme.name));
+    throw InputError(
+        fmt::format("{} has no rule for {}: it needs LN(alpha * x + f(x)) in every sublayer, plain "
+                    "Pre-LN, or a "
+                    "scheme's own learning rates.\n"
+                    "For a pre-norm model, use --scheme own, completep or depth-mup; for a "
+                    "post-norm one, deepnorm.",
+                    recipe.base ? "--base-layers" : "--base-width", recipe.scheme.name));
   }
+  if (!recipe.base) return;
   if (recipe.has_fixed_constants() && !has_relative_depth(recipe.scheme)) {
     throw InputError(
         "--base-layers needs a rule of depth, and a fixed alpha or beta is none. Use a scheme "
@@ -209,6 +212,22 @@ void hold_reach_at_base(const Model& model, Recipe recipe, Constants& constants)
                                               reach_of(own, group, optimizer);
       }
     }
+  }
+}
+
+void slow_branch_ends(const Stack& base, StackConstants& own) {
+  own.last_matrix_multiplier =
+      static_cast<double>(base.sublayers()) / static_cast<double>(own.sublayers);
+  for (auto& rates : own.lr_multiplier.values)
+    rates[Group::last_bias] *= own.last_matrix_multiplier;
+}
+
+/// A step's decay is the rate times the decay, and so stays as it is at the base.
+void hold_decay(const Scheme& scheme, StackConstants& own) {
+  if (has_decay_free_of_depth(scheme)) return;
+  for (const Optimizer optimizer : every<Optimizer>()) {
+    for (const Group group : every<Group>())
+      own.decay_multiplier[optimizer][group] = 1 / own.lr_multiplier[optimizer][group];
   }
 }
 
@@ -255,7 +274,7 @@ double StackConstants::gain_at(Role role, std::int64_t layer) const {
 
 Constants derive(const Model& model, const Recipe& recipe) {
   model.validate();
-  if (recipe.base) require_base_depth(model, recipe);
+  if (recipe.base || recipe.base_width) require_base(model, recipe);
   Constants constants = evaluate_scheme(model, recipe);
   apply_fixed_constants(recipe, constants);
   if (model.arch() == Arch::encdec) {
@@ -265,6 +284,9 @@ Constants derive(const Model& model, const Recipe& recipe) {
   if (holds_reach(recipe)) hold_reach_at_base(model, recipe, constants);
   for (const Side side : model.sides()) {
     add_lower_runs(recipe, side, model.stack(side), *constants.stacks[side]);
+    if (recipe.base && takes_own_rule(recipe))
+      slow_branch_ends(recipe.base->stack(side), *constants.stacks[side]);
+    hold_decay(recipe.scheme, *constants.stacks[side]);
     require_finite(constants[side], recipe, side);
     constants.stacks[side]->alpha = constants[side].top().alpha;
     constants.stacks[side]->bound = sgd_bound(model.stack(side), constants[side]);

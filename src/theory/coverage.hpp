@@ -29,11 +29,27 @@ inline bool has_inner_norm_throughout(const Scheme& scheme) {
 inline bool has_relative_depth(const Scheme& scheme) {
   return !scheme.norm_sites.sum && scheme.learning_rate != Scheme{}.learning_rate;
 }
-/// A base depth either stands in the scheme's rules as K/K₀, or scales the learning rates.
+/// Depth-µP's rates, under which the code of CompleteP's authors leaves the weight decay as it is.
+inline bool has_decay_free_of_depth(const Scheme& scheme) {
+  return scheme.learning_rate == scheme_named("depth-mup").learning_rate;
+}
+/// Pre-LN with any gains, as `preln` and `gpt2` are.
+inline bool is_plain_pre_norm(const Scheme& scheme) {
+  return scheme.norm_sites == NormSites{.input = true} && scheme.lower_runs.empty() &&
+         scheme.alpha == Rule{} && scheme.branch == Rule{} && scheme.input == Rule{} &&
+         !has_relative_depth(scheme);
+}
+/// The rule that keeps a model's own initial values, and scales only its learning rates.
+inline bool takes_own_rule(const Recipe& r) {
+  return (r.base || r.base_width) && is_plain_pre_norm(r.scheme);
+}
+/// Otherwise a base depth stands in the scheme's rules as K/K₀, or scales the rates by the reach.
 inline bool divides_by_base(const Recipe& r) { return r.base && has_relative_depth(r.scheme); }
-inline bool holds_reach(const Recipe& r) { return r.base && !has_relative_depth(r.scheme); }
+inline bool holds_reach(const Recipe& r) {
+  return r.base && !has_relative_depth(r.scheme) && !takes_own_rule(r);
+}
 inline bool takes_base_depth(const Scheme& scheme) {
-  return bound_covers(scheme) || has_relative_depth(scheme);
+  return bound_covers(scheme) || has_relative_depth(scheme) || is_plain_pre_norm(scheme);
 }
 
 inline bool has_gains_by_layer(const StackConstants& constants) {

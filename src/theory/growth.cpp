@@ -35,11 +35,12 @@ constexpr const char* swamped =
 std::string uncovered_reason(const Model& model, const Recipe& recipe, Optimizer optimizer) {
   const Scheme& scheme = recipe.scheme;
   if (recipe.has_fixed_constants()) return "fixed constants are no rule of depth";
+  if (recipe.base && takes_own_rule(recipe)) return "the rule `own` comes from training runs";
   // While the branches are small, the stream keeps its size with or without a norm on the sum.
-  const bool is_plain_pre_norm = scheme.norm_sites == NormSites{.input = true} &&
-                                 scheme.lower_runs.empty() && scheme.input == Rule{} &&
-                                 scheme.alpha == Rule{};
-  if (!bound_covers(scheme) && !is_plain_pre_norm) {
+  const bool has_input_norms_alone = scheme.norm_sites == NormSites{.input = true} &&
+                                     scheme.lower_runs.empty() && scheme.input == Rule{} &&
+                                     scheme.alpha == Rule{};
+  if (!bound_covers(scheme) && !has_input_norms_alone) {
     return "the theory needs one norm in each sublayer, all on the sum or all on the input, and no "
            "multiplier but alpha and the branch's";
   }
@@ -131,8 +132,8 @@ Growth predict_growth(const Model& model, const Recipe& recipe, Optimizer optimi
           of_group};
 }
 
-double predict_width_growth(const Recipe& /*recipe*/, Optimizer optimizer, bool is_matrix) {
-  return width_power(optimizer, is_matrix);
+double predict_width_growth(const Recipe& recipe, Optimizer optimizer, bool is_matrix) {
+  return recipe.base_width ? 0 : width_power(optimizer, is_matrix);
 }
 
 std::optional<double> restoring_alpha(const Stack& stack, const StackConstants& constants) {

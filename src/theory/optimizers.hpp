@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "deepnorm/scheme.hpp"
+#include "deepnorm/constants.hpp"
 #include "support/names.hpp"
 #include "support/text.hpp"
 
@@ -66,6 +66,17 @@ struct StepMultipliers {
     *this = {lr * more.lr, epsilon * more.epsilon, decay * more.decay, l2 * more.l2};
   }
 };
+
+/// For a tensor of a stack's layers. `is_last_matrix` says that it is the matrix that ends a
+/// branch.
+inline StepMultipliers step_multipliers(const StackConstants& constants, Optimizer optimizer,
+                                        Group group, bool is_last_matrix = false) {
+  const double more =
+      is_last_matrix && group == Group::matrices ? constants.last_matrix_multiplier : 1;
+  const double rate = constants.lr_multiplier[optimizer][group] * more;
+  const double decay = rate > 0 ? constants.decay_multiplier[optimizer][group] / more : 0;
+  return {rate, constants.adam_epsilon[group] / StackConstants{}.adam_epsilon[group], decay, decay};
+}
 
 /// For a tensor whose values are `factor` times larger, in place of a multiplier on its output. Its
 /// gradient is that much smaller, and its step must be that much larger.

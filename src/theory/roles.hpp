@@ -18,6 +18,10 @@ inline Group group_of_weight(Role role) {
   return is_query_or_key(role) ? Group::query_key : Group::matrices;
 }
 
+inline bool holds_matrices(Group group) {
+  return group == Group::matrices || group == Group::query_key;
+}
+
 /// The theorems' v and w: the two matrices that a branch's output passes through.
 inline std::pair<Role, Role> matrix_roles(Branch branch) {
   if (branch == Branch::attention) return {Role::value, Role::output};

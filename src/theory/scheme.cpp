@@ -79,6 +79,9 @@ const std::vector<Scheme>& built_in_schemes() {
 }
 
 const Scheme* find_scheme(std::string_view name) {
+  // It is `preln`, under the name of the rule that a base gives it.
+  static const Scheme own{.name = "own", .norm_sites = {.input = true}};
+  if (fold_name(name) == own.name) return &own;
   if (fold_name(name) == "periln") name = "sandwich";
   if (fold_name(name) == "olmo2") name = "outnorm";
   for (const Scheme& scheme : built_in_schemes()) {

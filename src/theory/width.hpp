@@ -4,12 +4,11 @@
 
 #include <cmath>
 
+#include "deepnorm/constants.hpp"
 #include "theory/optimizers.hpp"
 
 namespace deepnorm {
 
-/// How Muon scales an orthogonal step: torch.optim.Muon's default, or to an rms of 0.2 as Adam's.
-enum class MuonScaling { original, match_rms_adamw };
 inline Spellings spellings(MuonScaling) { return {"original", "match_rms_adamw"}; }
 
 /// For a matrix whose inputs are `ratio` times the base's. A step adds up over its inputs.
@@ -26,5 +25,8 @@ inline double width_power(Optimizer optimizer, bool is_matrix) {
   if (!is_matrix) return of_vector;
   return optimizer == Optimizer::muon ? 0.5 : 1 + of_vector - row.weight_power / 2;
 }
+
+/// Throws InputError if the recipe's base gives no multipliers for this optimizer.
+void require_rule_for(const Recipe& recipe, Optimizer optimizer);
 
 }  // namespace deepnorm

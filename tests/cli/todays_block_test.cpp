@@ -111,7 +111,7 @@ TEST_CASE("CompleteP and Depth-muP take their depth over the base's") {
   for (const char* part : {"K0 = 24", "(K/K0)^(-1) = 0.125", "the final norm and the head keep 1"})
     CHECK_CONTAINS(text, part);
   CHECK(text.find("its reach") == std::string::npos);
-  check_bad_input(calc(flags + "sandwich"), "--scheme completep or depth-mup");
+  check_bad_input(calc(flags + "sandwich"), "--scheme own, completep or depth-mup");
   const std::string check = "check --arch decoder -M 96 --scheme completep --branch 0.125";
   CHECK(calc(check + " --base-layers 12").code == 0);
   CHECK(calc(check + " --base-layers 12 --alpha 1 --beta 1").code == 0);

@@ -171,6 +171,55 @@ TEST_CASE("each group alone has the reach that the table gives", "[slow]") {
   }
 }
 
+TEST_CASE("each kind has its predicted slope in width, and a base width flattens it", "[slow]") {
+  // Of the matrices and of the vectors.
+  const PerOptimizer<std::pair<double, double>> powers{{{{0.5, -0.5}, {1, 0}, {0.5, 0}, {0.5, 0}}}};
+  for (const Optimizer optimizer : every<Optimizer>()) {
+    const Simulation simulation{
+        .model = Model::decoder_only(2),
+        .recipes = {{},
+                    {.base_width = 64},
+                    {.scheme = scheme_named("completep"), .base_width = 64}},
+        .batch = 2,
+        .optimizer = optimizer,
+        .trained = Trained::all};
+    const ProbeResult result =
+        verify({.simulation = simulation, .trials = 4, .widths = {64, 128, 512}});
+    for (const Series& series : result.series) {
+      CAPTURE(name_of(optimizer), series.recipe.scheme.name, series.recipe.base_width.has_value());
+      const auto [matrices, vectors] =
+          series.recipe.base_width ? std::pair(0.0, 0.0) : powers[optimizer];
+      CHECK(predicted_slope(result, series) == matrices);
+      CHECK((series.judgement->verdict == Verdict::grows) == !series.recipe.base_width);
+      CHECK(series.kinds.size() == 5);
+      for (const KindReach& kind : series.kinds) {
+        CAPTURE(kind.name);
+        check_slope(kind.slope_interval.value(),
+                    kind.name == "matrices" || kind.name == "query_key" ? matrices : vectors);
+      }
+    }
+  }
+}
+
+TEST_CASE("a base bounds a ladder in width and depth together", "[slow]") {
+  const Model base = Model::decoder_only(2);
+  const Simulation simulation{
+      .model = base,
+      .recipes = {{.base = base, .base_width = 64},
+                  {.scheme = scheme_named("completep"), .base = base, .base_width = 64},
+                  {.base = base}},
+      .optimizer = Optimizer::adam,
+      .trained = Trained::all};
+  const ProbeResult result = verify(
+      {.simulation = simulation, .depths = {2, 4, 16}, .trials = 4, .widths = {64, 128, 256}});
+  CHECK(result.series[0].judgement->verdict == Verdict::bounded);
+  CHECK(result.series[1].judgement->verdict == Verdict::bounded);
+  CHECK(result.series[2].judgement->verdict == Verdict::grows);
+  // The width's 4 of the ladder's 32.
+  CHECK_CLOSE(predicted_slope(result, result.series[2]).value(), 0.4, 1e-12);
+  check_slope(result.series[2].judgement->slope_interval.value(), 0.4);
+}
+
 TEST_CASE("every predicted slope is measured", "[slow]") {
   const Model decoder = Model::decoder_only(1);
   const std::vector<std::pair<Model, Recipe>> cases{

@@ -5,6 +5,7 @@
 
 #include "backend/backend.hpp"
 #include "backend/reference/reference.hpp"
+#include "experiment/simulation.hpp"
 #include "experiment/trainer.hpp"
 #include "experiment/training_run.hpp"
 #include "formats/depths.hpp"
@@ -145,6 +146,51 @@ struct TextbookOptimizer {
     return weights;
   }
 };
+
+TEST_CASE("Adam's first step from a base moves each tensor by its multiplier") {
+  // Twice the base's width, and four times its depth.
+  const Simulation s{.model = Model::decoder_only(4),
+                     .shape = {4, 8, 2, Activation::gelu},
+                     .batch = 1,
+                     .sequence_length = 6,
+                     .trained = Trained::all};
+  const Network network = network_of(
+      s, s.model, {.scheme = scheme_named("own"), .base = Model::decoder_only(1), .base_width = 2});
+  for (const bool has_rate_for_each : {false, true}) {
+    const std::unique_ptr<Backend> backend = make_reference_backend(Precision::float64);
+    const Memory memory = backend->allocate(TinyTrainer::buffer);
+    Arena arena(memory.get(), TinyTrainer::buffer, 1);
+    Trainer trainer(arena, network, Optimizer::adam, Trained::all, task_symbols,
+                    {.has_rate_for_each = has_rate_for_each});
+    REQUIRE(arena.size() <= TinyTrainer::buffer);
+    trainer.initialize(*backend, {.key = 5}, no_pause);
+    // The feed-forward sublayer's modules are its norm, up and down.
+    const auto ffn = [&](int module) {
+      return trainer.weights().get(*backend, network.block(1), module);
+    };
+    const std::vector<std::pair<Matrix, double>> expected{
+        {trainer.tables()[0], 0.5}, {trainer.tables()[1], 1}, {ffn(0).weight, 1},
+        {ffn(1).weight, 0.5},       {ffn(1).bias, 1},         {ffn(2).weight, 0.125},
+        {ffn(2).bias, 0.25}};
+    std::vector<std::vector<double>> before(expected.size());
+    for (std::size_t i = 0; i < before.size(); ++i)
+      before[i] = values_of(*backend, expected[i].first);
+    const std::vector<Batch> batches{reversal_batch(Arch::decoder, 1)};
+    trainer.evaluate(
+        *backend, batches, [](const Frame&, Index) {}, no_pause);
+    trainer.score(*backend, batches);
+    trainer.descend(
+        *backend, 1, {0.01}, [](const Block&) { return Matrix{}; }, no_pause);
+    for (std::size_t i = 0; i < before.size(); ++i) {
+      double most = 0;
+      auto old = before[i].begin();
+      for (const double value : values_of(*backend, expected[i].first))
+        most = std::max(most, std::abs(value - *old++));
+      CAPTURE(has_rate_for_each, i);
+      CHECK_CLOSE(most, 0.01 * expected[i].second, 1e-4);
+    }
+  }
+}
 
 TEST_CASE("several steps match textbook optimizers on numerical gradients", "[slow]") {
   constexpr double rate = 0.01;

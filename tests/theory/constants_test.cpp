@@ -142,7 +142,7 @@ TEST_CASE("models and recipes that make no sense are refused") {
   CHECK_REFUSED(parse_pattern("attn,,ffn"), "empty sublayer");
   CHECK_REFUSED(parse_pattern("attn,lstm"), "Choose from: attn, cross, ffn, conv");
   const Model model = Model::encoder_only(12);
-  CHECK_REFUSED(derive(model, {.scheme = scheme_named("preln"), .base = model}), "post-norm");
+  CHECK_REFUSED(derive(model, {.scheme = scheme_named("sandwich"), .base = model}), "post-norm");
   CHECK_REFUSED(derive(model, {.scheme = {.name = "x", .alpha = {.power = 400}}}), "finite");
 }
 

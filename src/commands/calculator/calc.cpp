@@ -8,9 +8,29 @@
 namespace deepnorm {
 namespace {
 
+PerSide<std::int64_t> read_widths(Arguments& arguments, const Model& model) {
+  PerSide<std::int64_t> widths;
+  for (const Side side : model.sides()) {
+    const std::optional<std::int64_t> width = given_size(arguments, "width", side);
+    if (!width)
+      throw InputError(
+          "a base width needs the model's own. Give --width, or a --config that holds it.");
+    widths[side] = *width;
+  }
+  return widths;
+}
+
 Table answer_settings(Answer& answer, const std::string& optimizer_help) {
   const Setting derived{.read = [&](Arguments& arguments) {
     answer.constants = derive(answer.model, answer.recipe);
+    require_rule_for(answer.recipe, answer.optimizer());
+    if (answer.recipe.base_width) {
+      answer.widths = read_widths(arguments, answer.model);
+      answer.constants =
+          widened(answer.constants, answer.model, answer.recipe, *answer.widths, answer.muon);
+    }
+    if (arguments.has("--muon-scaling") && answer.optimizer() != Optimizer::muon)
+      throw InputError("--muon-scaling is for Muon. Add --optimizer muon, or leave it out.");
     std::optional<Norm> norm = given(arguments, "--norm", choice<Norm>());
     if (ModelConfig* config = arguments.config(); config != nullptr && !norm)
       norm = if_readable([&] { return config->norm(answer.model.sides().back()); });
@@ -19,6 +39,9 @@ Table answer_settings(Answer& answer, const std::string& optimizer_help) {
   return model_settings(answer.model) + recipe_settings(answer.recipe, answer.model, Rates::used) +
          section("Output", {option("--optimizer", answer.named_optimizer, choice<Optimizer>(),
                                    optimizer_help),
+                            option("--muon-scaling", answer.muon, choice<MuonScaling>(),
+                                   "PyTorch's adjust_lr_fn, which decides how Muon's rate follows "
+                                   "the width. Default: match_rms_adamw."),
                             derived});
 }
 
@@ -30,6 +53,7 @@ struct CalcHandler {
     return answer_settings(answer,
                            "Predict the growth with depth, and give the multipliers for it. It "
                            "never changes the constants.") +
+           section("Model", {{{{"--width", "D", "The model's width, for --base-width."}}}}) +
            section("Output", {option("--mup", answer.mup, on_or_off(),
                                      "Give the equivalent branch multiplier and learning rates."),
                               option("--explain", explains, on_or_off(),
@@ -38,6 +62,8 @@ struct CalcHandler {
   }
 
   Report run(Arguments& arguments) const {
+    if (arguments.has("--width") && !answer.widths)
+      throw InputError("--width changes nothing without a base. Add --base-width, or use plan.");
     Draft draft = answer_report(answer, explains);
     std::vector<std::string> warnings;
     if (answer.mup && answer.optimizer() == Optimizer::lamb) {
@@ -118,7 +144,7 @@ struct PlanHandler {
   Plan plan{};
 
   Table table() {
-    return answer_settings(plan.answer, "Whose multipliers --base-layers gives.") +
+    return answer_settings(plan.answer, "Whose multipliers a base gives.") +
            size_settings(plan.shapes, plan.answer.model)
                .without({"--positions", "--qk-norm", "--biases"}) +
            section("Output",

@@ -8,7 +8,7 @@
 #include "formats/depths.hpp"
 #include "report/calculator/wording.hpp"
 #include "report/draft.hpp"
-#include "theory/optimizers.hpp"
+#include "theory/width.hpp"
 
 namespace deepnorm {
 
@@ -22,12 +22,16 @@ struct Answer {
   bool mup = false;
   /// For the formula only.
   Norm norm = Norm::layernorm;
+  /// Only where the constants are widened() to them.
+  std::optional<PerSide<std::int64_t>> widths{};
+  MuonScaling muon = MuonScaling::match_rms_adamw;
 
   [[nodiscard]] Optimizer optimizer() const { return named_optimizer.value_or(Optimizer::sgd); }
+  [[nodiscard]] const EndMultipliers& ends() const { return constants[model.sides().back()].ends; }
   [[nodiscard]] bool scales_branch() const { return recipe.scheme.branch != Rule{}; }
   /// Whether a learning rate or Adam's ε is scaled, by a base depth or by the scheme itself.
   [[nodiscard]] bool has_multipliers() const {
-    return recipe.base || recipe.scheme.learning_rate != Scheme{}.learning_rate ||
+    return recipe.base || widths || recipe.scheme.learning_rate != Scheme{}.learning_rate ||
            (row_of(optimizer()).has_epsilon && recipe.scheme.adam_epsilon != Rule{});
   }
 };
@@ -82,9 +86,10 @@ struct Multiplier {
   std::string group;
   std::string tensors;
   double value = 1;
+  double decay = 1;
 };
 /// A fused QKV tensor can have only one rate, with which the µP form would take another step.
-std::vector<Multiplier> multipliers(const StackConstants& constants, Optimizer optimizer,
+std::vector<Multiplier> multipliers(const Answer& answer, const StackConstants& constants,
                                     bool with_fused = true);
 
 std::string norm_title(const Answer& answer);

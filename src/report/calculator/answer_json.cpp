@@ -6,9 +6,10 @@
 namespace deepnorm {
 namespace {
 
-Json multipliers_json(const std::vector<Multiplier>& lines, bool inverse = false) {
+Json multipliers_json(const std::vector<Multiplier>& lines,
+                      double Multiplier::*field = &Multiplier::value) {
   Json json = Json::object();
-  for (const Multiplier& line : lines) json[line.group] = inverse ? 1 / line.value : line.value;
+  for (const Multiplier& line : lines) json[line.group] = line.*field;
   return json;
 }
 
@@ -33,9 +34,9 @@ Json stack_json(const Answer& answer, Side side) {
                {"runs", runs_json(own)},
                {"gain_layer_number_power", by_name(own.gain_layer_number_power)}};
   if (answer.has_multipliers()) {
-    const std::vector<Multiplier> lines = multipliers(own, answer.optimizer());
+    const std::vector<Multiplier> lines = multipliers(answer, own);
     json["lr_multiplier"] = multipliers_json(lines);
-    json["weight_decay_multiplier"] = multipliers_json(lines, true);
+    json["weight_decay_multiplier"] = multipliers_json(lines, &Multiplier::decay);
   }
   if (answer.recipe.scheme.adam_epsilon != Rule{}) {
     json["adam_epsilon"] = own.adam_epsilon[Group::matrices];
@@ -44,7 +45,7 @@ Json stack_json(const Answer& answer, Side side) {
     const StackConstants form = mup_form(stack, own);
     json["mup"] =
         Json{{"branch_multiplier", form.top().branch_multiplier},
-             {"lr_multiplier", multipliers_json(multipliers(form, answer.optimizer(), false))},
+             {"lr_multiplier", multipliers_json(multipliers(answer, form, false))},
              {"norm_epsilon", form.norm_epsilon},
              {"adam_epsilon",
               row_of(answer.optimizer()).has_epsilon ? by_name(form.adam_epsilon) : Json()}};
@@ -54,23 +55,32 @@ Json stack_json(const Answer& answer, Side side) {
 
 }  // namespace
 
-std::vector<Multiplier> multipliers(const StackConstants& constants, Optimizer optimizer,
+std::vector<Multiplier> multipliers(const Answer& answer, const StackConstants& constants,
                                     bool with_fused) {
-  const PerGroup<double>& rate = constants.lr_multiplier[optimizer];
-  std::vector<Multiplier> lines{
-      {"matrices", "value, output and feed-forward weights; value, up and gate biases",
-       rate[Group::matrices]},
-      {"query_key", "query and key weights and biases", rate[Group::query_key]},
-      {"fused_qkv", "one tensor for query, key and value: the smaller of the two above",
-       std::min(rate[Group::matrices], rate[Group::query_key])},
-      {"last_bias", "output and down biases; the linear layers of a conv branch",
-       rate[Group::last_bias]},
-      {"norm", "norm gains and shifts", rate[Group::norm]},
+  const PerGroup<double>& rate = constants.lr_multiplier[answer.optimizer()];
+  const auto line = [&](const char* name, const char* tensors, Group group, double more = 1) {
+    return Multiplier{name, tensors, rate[group] * more,
+                      constants.decay_multiplier[answer.optimizer()][group] / more};
   };
-  if (rate[Group::inner_bias] != rate[Group::matrices]) {
-    lines.front().tensors = "value, output and feed-forward weights";
-    lines.push_back({"inner_bias", "value, up and gate biases", rate[Group::inner_bias]});
+  std::vector<Multiplier> lines{
+      line("matrices", "value, output and feed-forward weights; value, up and gate biases",
+           Group::matrices),
+      line("query_key", "query and key weights and biases", Group::query_key),
+      line("fused_qkv", "one tensor for query, key and value: the smaller of the two above",
+           rate[Group::query_key] < rate[Group::matrices] ? Group::query_key : Group::matrices),
+      line("last_bias", "output and down biases; the linear layers of a conv branch",
+           Group::last_bias),
+      line("norm", "norm gains and shifts", Group::norm),
+  };
+  const bool is_own = takes_own_rule(answer.recipe);
+  if (rate[Group::inner_bias] != rate[Group::matrices] || answer.widths || is_own) {
+    lines.front().tensors =
+        is_own ? "value, up and gate weights" : "value, output and feed-forward weights";
+    lines.push_back(line("inner_bias", "value, up and gate biases", Group::inner_bias));
   }
+  if (is_own)
+    lines.push_back(line("last_matrix", "output and down weights", Group::matrices,
+                         constants.last_matrix_multiplier));
   if (!with_fused) lines.erase(lines.begin() + 2);
   return lines;
 }
@@ -101,6 +111,12 @@ Json answer_json(const Answer& answer) {
   const Growth growth = predict_growth(answer.model, answer.recipe, answer.optimizer());
   json["growth"] = growth.slope ? by_name(*growth.slope) : Json();
   json["base_layers"] = answer.recipe.base ? depths_json(*answer.recipe.base) : Json();
+  json["base_width"] = answer.recipe.base_width;
+  if (answer.widths) {
+    json["embedding_lr_multiplier"] = answer.ends().embedding_lr[answer.optimizer()];
+    json["head_lr_multiplier"] = answer.ends().head_lr[answer.optimizer()];
+    if (answer.optimizer() == Optimizer::muon) json["muon_scaling"] = name_of(answer.muon);
+  }
   return json;
 }
 

@@ -140,7 +140,7 @@ std::string mup_text(const Answer& answer) {
   std::vector<Row> rows{{"stack", "branch", "norm epsilon"}};
   for (const Side side : answer.model.sides()) {
     const StackConstants form = mup_form(answer.model.stack(side), answer.constants[side]);
-    stacks.push_back(multipliers(form, answer.optimizer(), false));
+    stacks.push_back(multipliers(answer, form, false));
     rows.push_back({name_of(side), significant(form.top().branch_multiplier, constant_digits),
                     significant(form.norm_epsilon, 4)});
   }
@@ -156,24 +156,53 @@ std::string mup_text(const Answer& answer) {
             "last_bias.\n");
 }
 
+std::string outside_layers_text(const Answer& answer) {
+  const bool has_final_norm = !answer.recipe.scheme.norm_sites.sum;
+  if (!answer.widths)
+    return fmt::format("Embeddings{} and the head keep 1.",
+                       has_final_norm ? ", the final norm" : "");
+  const EndMultipliers& ends = answer.ends();
+  std::string text =
+      fmt::format("Embeddings{} take {:.5g}, and a head that is not tied to them {:.5g}.",
+                  has_final_norm ? " and the final norm" : "",
+                  ends.embedding_lr[answer.optimizer()], ends.head_lr[answer.optimizer()]);
+  if (has_relative_depth(answer.recipe.scheme)) {
+    text += fmt::format(
+        " Draw that head at {0:.5g} times the base's deviation, or if it is tied, multiply the "
+        "base's logits by {0:.5g}.",
+        ends.head_gain * ends.head_gain);
+  }
+  return text +
+         " This is for a model whose other sizes grow with the width, but for the head size.";
+}
+
 std::string multipliers_text(const Answer& answer) {
   std::vector<std::vector<Multiplier>> stacks;
   std::vector<std::string> epsilons;
   for (const Side side : answer.model.sides()) {
-    stacks.push_back(multipliers(answer.constants[side], answer.optimizer()));
+    stacks.push_back(multipliers(answer, answer.constants[side]));
     epsilons.push_back(fmt::format(
         "{:.4g} in the {}", answer.constants[side].adam_epsilon[Group::matrices], name_of(side)));
   }
-  std::string text = fmt::format(
-      "\nLearning-rate multipliers for {}{}:\n{}Embeddings{} keep 1. {} "
-      "each group's weight decay by its multiplier.\n",
-      title_of(answer.optimizer()),
-      answer.recipe.base ? ", from " + depth_text(*answer.recipe.base) + " layers" : "",
-      multiplier_table(answer, stacks),
-      answer.recipe.scheme.norm_sites.sum ? " and the head" : ", the final norm and the head",
-      answer.optimizer() == Optimizer::adam ? "In AdamW, divide" : "Divide");
-  if (answer.optimizer() == Optimizer::muon)
+  const std::string base = base_text(answer.recipe);
+  const std::string decay =
+      !has_decay_free_of_depth(answer.recipe.scheme)
+          ? fmt::format("{} each group's weight decay by its multiplier.",
+                        answer.optimizer() == Optimizer::adam ? "In AdamW, divide" : "Divide")
+          : fmt::format("The weight decay is free of depth: multiply the matrices' by {:.5g}.",
+                        stacks.back().front().decay);
+  std::string text =
+      fmt::format("\nLearning-rate multipliers for {}{}:\n{}{}", title_of(answer.optimizer()),
+                  base.empty() ? "" : ", from " + base, multiplier_table(answer, stacks),
+                  wrapped(outside_layers_text(answer) + ' ' + decay));
+  if (takes_own_rule(answer.recipe))
+    text += "This is the rule `own`: your model may keep the initial values that its code draws.\n";
+  if (answer.optimizer() == Optimizer::muon) {
     text += "Muon takes the layers' matrices, and Adam every other tensor.\n";
+    if (answer.widths)
+      text += fmt::format("These are for adjust_lr_fn=\"{}\". --muon-scaling chooses.\n",
+                          name_of(answer.muon));
+  }
   if (answer.optimizer() == Optimizer::lamb && holds_reach(answer.recipe))
     text += "The biases' multipliers are derived for the first step, which starts from 0.\n";
   const bool may_be_adam = !answer.named_optimizer || row_of(answer.optimizer()).has_epsilon;

@@ -192,6 +192,41 @@ void explain_multipliers(const Answer& answer, Steps& steps) {
       layers_text(*answer.recipe.base), depth_text(answer.model)));
 }
 
+void explain_own_rule(const Answer& answer, Steps& steps) {
+  for (const Side side : answer.model.sides()) {
+    steps.push_back(fmt::format(
+        "The rule `own` changes no initial value. The steps of the {}'s K branches add up, so each "
+        "branch's last matrix and bias take K0/K = {}/{} of the learning rate.",
+        name_of(side), answer.recipe.base->stack(side).sublayers(),
+        answer.model.stack(side).sublayers()));
+  }
+}
+
+void explain_width(const Answer& answer, Steps& steps) {
+  const Optimizer optimizer = answer.optimizer();
+  // At this ratio, the base-2 logarithm of a multiplier is its power.
+  const Recipe doubled{.scheme = answer.recipe.scheme, .base_width = 1};
+  const Model model = Model::decoder_only(1);
+  const StackConstants own =
+      widened({{{std::nullopt, StackConstants{}}}}, model, doubled, {{2, 2}}, answer.muon)
+          .decoder();
+  const auto rule = [](double multiplier) {
+    return rule_text({.power = std::round(2 * std::log2(multiplier)) / 2}, false, "m");
+  };
+  steps.push_back(fmt::format(
+      "The width is m = {}/{} times the base's. A matrix adds up its step over its inputs, and a "
+      "vector does not. So under {}{}, the learning rate is also multiplied by {} for matrices, {} "
+      "for vectors and embeddings, and {} for the head, and the weight decay is divided by the "
+      "same.{}",
+      (*answer.widths)[answer.model.sides().back()], *answer.recipe.base_width, title_of(optimizer),
+      optimizer == Optimizer::muon ? " scaled as " + name_of(answer.muon) : "",
+      rule(own.lr_multiplier[optimizer][Group::matrices]), rule(own.ends.embedding_lr[optimizer]),
+      rule(own.ends.head_lr[optimizer]),
+      has_relative_depth(doubled.scheme) ? " The head's deviation is divided by m, and so are the "
+                                           "gradients below it and their Adam epsilon."
+                                         : ""));
+}
+
 }  // namespace
 
 std::vector<std::string> explanation(const Answer& answer) {
@@ -208,8 +243,9 @@ std::vector<std::string> explanation(const Answer& answer) {
   if (has_relative_depth(recipe.scheme)) {
     explain_own_rates(answer, steps);
   } else if (recipe.base) {
-    explain_multipliers(answer, steps);
+    (takes_own_rule(recipe) ? explain_own_rule : explain_multipliers)(answer, steps);
   }
+  if (answer.widths) explain_width(answer, steps);
   return steps;
 }
 

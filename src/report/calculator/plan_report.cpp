@@ -3,6 +3,7 @@
 #include "report/calculator/answer.hpp"
 #include "support/numbers.hpp"
 #include "support/table.hpp"
+#include "theory/coverage.hpp"
 #include "theory/roles.hpp"
 
 namespace deepnorm {
@@ -37,8 +38,16 @@ std::vector<std::pair<std::string, std::string>> advice(const Plan& plan) {
       {"embeddings",
        "They take no gain. Give the first layer inputs of rms near 1: draw from N(0, 1), or from "
        "N(0, 1/width) and multiply by sqrt(width)."},
-      {"head", std::string("It takes no gain. Draw it from N(0, 1/width).") +
+      {"head", std::string(plan.answer.ends().head_gain == 1
+                               ? "It takes no gain. Draw it from N(0, 1/width)."
+                               : "Draw it from N(0, base width/width^2).") +
                    (post_norm ? std::string(" Beware: ") + tied_head_risk : "")}};
+}
+
+std::string lr_group(const Plan& plan, const PlannedTensor& tensor) {
+  return takes_own_rule(plan.answer.recipe) && ends_branch(tensor.matrix.role)
+             ? "last_matrix"
+             : name_of(tensor.group);
 }
 
 std::string fused_text(const Plan& plan, Side side) {
@@ -72,7 +81,7 @@ std::string stack_text(const Plan& plan, Side side) {
     Row& row = rows.emplace_back(
         Row{tensor.name, fmt::format("{} x {}", tensor.matrix.rows, tensor.matrix.columns),
             significant(tensor.gain, 7), significant(tensor.deviation, 7),
-            significant(tensor.uniform_limit(), 7), name_of(tensor.group)});
+            significant(tensor.uniform_limit(), 7), lr_group(plan, tensor)});
     if (plan.base) row.push_back(significant(plan.factor(tensor), 7));
   }
   std::string text = fmt::format("\n{}: alpha {}, beta {}", name_of(side),
@@ -99,12 +108,44 @@ Json fused_json(const Plan& plan, Side side) {
   return slices.empty() ? Json() : Json(slices);
 }
 
+/// A table outside the layers, in the last stack.
+struct PlannedEnd {
+  const char* name;
+  double deviation;
+  double lr;
+  double epsilon;
+  /// What multiplies the logits that it gives; empty if it gives none.
+  std::optional<double> logits;
+};
+
+std::vector<PlannedEnd> planned_ends(const Plan& plan) {
+  const Answer& answer = plan.answer;
+  const EndMultipliers& ends = answer.ends();
+  const auto width = static_cast<double>(plan.shapes[answer.model.sides().back()].width);
+  const double lr = ends.embedding_lr[answer.optimizer()];
+  // A token's own row passes through the stack, and would give it a logit of about the width.
+  return {{"embedding", 1, lr, ends.embedding_epsilon, {}},
+          {"head", ends.head_gain / std::sqrt(width), ends.head_lr[answer.optimizer()], 1, 1},
+          {"tied", 1, lr, ends.embedding_epsilon, 1 / width}};
+}
+
+std::string ends_text(const Plan& plan) {
+  std::vector<Row> rows{{"table", "std", "lr multiplier", "eps multiplier", "logit multiplier"}};
+  for (const PlannedEnd& end : planned_ends(plan)) {
+    rows.push_back({end.name, significant(end.deviation, 7), significant(end.lr, 5),
+                    significant(end.epsilon, 5), end.logits ? significant(*end.logits, 7) : "-"});
+  }
+  return "\nOutside the layers, an embedding and a head, or one table that is tied to serve as "
+         "both:\n" +
+         table_text(rows, "lr");
+}
+
 std::string plan_text(const Plan& plan) {
   const Scheme& scheme = plan.answer.recipe.scheme;
   std::string text = fmt::format("{}: {}\n", scheme.name, title_of(plan.answer.model)) +
                      residual_text(plan.answer);
   for (const Side side : plan.answer.model.sides()) text += stack_text(plan, side);
-  text += "\nDraw from N(0, std^2), or from U(-uniform_limit, uniform_limit).\n";
+  text += ends_text(plan) + "\nDraw from N(0, std^2), or from U(-uniform_limit, uniform_limit).\n";
   if (plan.base) text += "Or multiply weights drawn as " + plan.base->name() + " by the factor.\n";
   if (const std::string by_layer = gains_by_layer_text(plan.answer); !by_layer.empty())
     text += by_layer + "The other numbers of its line change with the gain.\n";
@@ -139,10 +180,17 @@ Draft plan_report(const Plan& plan) {
                 {"gain", tensor.gain},
                 {"std", tensor.deviation},
                 {"uniform_limit", tensor.uniform_limit()},
-                {"lr_group", name_of(tensor.group)},
+                {"lr_group", lr_group(plan, tensor)},
                 {"factor", plan.base ? Json(plan.factor(tensor)) : Json()}};
   });
   json["tensors"] = tensors;
+  for (const PlannedEnd& end : planned_ends(plan)) {
+    json["ends"][end.name] = {{"std", end.deviation},
+                              {"lr_multiplier", end.lr},
+                              {"eps_multiplier", end.epsilon},
+                              {"weight_decay_multiplier", 1 / end.lr},
+                              {"logit_multiplier", end.logits}};
+  }
   json["advice"] = Json::object();
   for (const auto& [part, sentence] : advice(plan)) json["advice"][part] = sentence;
   return {plan_text(plan), json};

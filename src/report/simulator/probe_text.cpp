@@ -130,6 +130,18 @@ std::string verdict_table(const ProbeResult& result) {
 std::string remedy_for_growth(const ProbeResult& result) {
   const Simulation& s = result.settings.simulation;
   const Recipe& recipe = s.recipes.front();
+  const std::vector<Point>& points = result.series.front().points;
+  const bool widens = points.front().width != points.back().width;
+  const bool deepens = points.front().model != points.back().model;
+  if (widens && !recipe.base_width && takes_base_depth(recipe.scheme)) {
+    return wrapped(fmt::format(
+        "To bound it, scale the learning rates from a model at which yours works, as with "
+        "--base-width {}{}.",
+        points.front().width,
+        deepens && !recipe.base ? fmt::format(" --base-layers {}", points.front().model.depth())
+                                : ""));
+  }
+  if (!deepens) return {};
   const bool needs_deepnorm = !predict_growth(s.model, recipe, s.optimizer).slope &&
                               recipe.scheme != scheme_named("deepnorm");
   if (!result.series.front().judgement->slope || (recipe.base && !needs_deepnorm)) return {};

@@ -117,7 +117,9 @@ std::string step_text(const Simulation& simulation) {
 std::string scheme_label(const Simulation& simulation, std::size_t index, const std::string& name) {
   if (index >= simulation.recipes.size()) return name;
   const Recipe& recipe = simulation.recipes[index];
-  if (recipe.base) return name + " with multipliers from " + depth_text(*recipe.base);
+  if (recipe.base && !recipe.base_width)
+    return name + " with multipliers from " + depth_text(*recipe.base);
+  if (recipe.base_width) return name + " from " + base_text(recipe);
   return name + (recipe.scheme.learning_rate[simulation.optimizer] == PerGroup<Rule>{}
                      ? ""
                      : " with its multipliers");
@@ -132,7 +134,7 @@ std::string particulars_text(const Simulation& simulation) {
         fmt::format("{} layers: {}", name_of(side), pattern_text(model.stack(side).pattern)));
   }
   std::vector<std::string> scaled;
-  const Model* base = nullptr;
+  const Recipe* base = nullptr;
   for (const Recipe& recipe : simulation.recipes) {
     std::vector<std::string> fixed;
     for (const Side side : model.sides()) {
@@ -146,12 +148,12 @@ std::string particulars_text(const Simulation& simulation) {
     if (!fixed.empty()) {
       text += fmt::format("{} has fixed constants: {}\n", recipe.scheme.name, join(fixed, ", "));
     }
-    if (!recipe.base) continue;
-    base = &*recipe.base;
+    if (!recipe.base && !recipe.base_width) continue;
+    base = &recipe;
     scaled.push_back(recipe.scheme.name);
   }
   if (base == nullptr) return text;
-  return text + wrapped(fmt::format("learning-rate multipliers from {} for: {}", layers_text(*base),
+  return text + wrapped(fmt::format("learning-rate multipliers from {} for: {}", base_text(*base),
                                     join(scaled, ", ")));
 }
 
