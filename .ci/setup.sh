@@ -112,7 +112,7 @@ need_python() {
     python3 -m venv --system-site-packages "$python_env"
   fi
   "$python_env/bin/python" -m pip install -q --disable-pip-version-check nanobind pytest \
-    jsonschema ruff==0.16.9 mypy==1.20.0 >&2
+    jsonschema optax ruff==0.16.9 mypy==1.20.0 >&2
   touch "$python_env/ready"
 }
 

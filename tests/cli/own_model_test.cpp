@@ -172,7 +172,7 @@ TEST_CASE("audit's exit code is its verdict, and flags override the names") {
   const std::string file = scratch.write("w", weights.bytes());
   const Outcome right = calc("audit " + file);
   CHECK(right.code == 0);
-  CHECK_CONTAINS(right.out, "Alpha is not in the weights");
+  CHECK_CONTAINS(right.out, "Not checked: the forward pass");
   CHECK_CONTAINS(right.out, "'\\x1b[2Jodd'");
   CHECK(calc("audit " + file + " --arch decoder --json").json()["M"].number() == 2);
 

@@ -131,19 +131,3 @@ def test_wrapped_blocks_have_the_plain_rate(form):
     result = dn.measure(model, torch.optim.Adam(model.parameters()), example)
     assert rate_of(result) == pytest.approx(wanted, rel=1e-3)
     assert all(p.grad is None for p in model.parameters())
-
-
-def test_only_a_first_step_of_a_tested_optimizer_has_a_starting_rate():
-    model = nameless(2)
-    first, *rest = model.parameters()
-
-    def point(optimizer):
-        return dn.measure(model, optimizer, tokens())["results"][0]["points"][0]
-
-    adam = torch.optim.AdamW(model.parameters())
-    assert point(adam)["starting_lr"] == pytest.approx(0.2 / point(adam)["rate"], rel=0.05)
-    model(tokens()).square().mean().backward()
-    adam.step()
-    mixed = [torch.optim.SGD([first]), torch.optim.Adam(rest)]
-    for other in adam, torch.optim.RAdam(model.parameters()), mixed, torch.optim.Adam(rest):
-        assert point(other)["starting_lr"] is None

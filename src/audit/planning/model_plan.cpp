@@ -40,12 +40,8 @@ ParameterPlan step_of(const SeenTensor& tensor, std::optional<Side> side,
                      .group = "outside"};
   if (side) {
     const Group group = group_of(tensor);
-    const StackConstants& own = constants[*side];
-    const double rate = own.lr_multiplier[optimizer][group];
-    // Decay is the rate times this, and so stays as it is at the base depth.
-    const double decay = rate > 0 ? 1 / rate : 0;
-    plan.step *=
-        {rate, own.adam_epsilon[group] / StackConstants{}.adam_epsilon[group], decay, decay};
+    const bool is_last = tensor.purpose == Purpose::matrix && ends_branch(tensor.matrix.role);
+    plan.step *= step_multipliers(constants[*side], optimizer, group, is_last);
     plan.group = name_of(*side) + '.' + name_of(group);
   }
   const bool is_added = tensor.purpose >= Purpose::score_bias && tensor.purpose <= Purpose::shift;

@@ -9,6 +9,7 @@
 #include "formats/files.hpp"
 #include "formats/scheme_json.hpp"
 #include "support/table.hpp"
+#include "theory/coverage.hpp"
 
 namespace deepnorm {
 namespace {
@@ -74,31 +75,26 @@ Report plan_report(Arguments& arguments, const ModelPlan& plan, Json json) {
 
 struct ModelPlanHandler {
   std::optional<BaseInit> base{};
-  std::optional<std::int64_t> base_width{};
   TransferRule rule{};
-  bool is_own = false;
 
   Table table() {
     return deferred_recipe_settings() +
            Table{{base_init_option(base, ""),
                   option("--optimizer", rule.optimizer, choice<Optimizer>(), ""),
-                  option("--base-width", base_width, whole("", 1, max_width), ""),
                   option("--muon-scaling", rule.muon, choice<MuonScaling>(), ""),
-                  option("--own", is_own, on_or_off(), ""),
                   option("--applied", rule.is_base_applied, on_or_off(), "")}};
   }
 
   /// The observation is of the base.
   Transfer from_base(Arguments& arguments, const Observation& seen, const JsonField& target) {
-    if (const std::string more = arguments.words_without(
-            {"--scheme", "--own", "--optimizer", "--muon-scaling", "--applied"});
+    if (const std::string more =
+            arguments.words_without({"--scheme", "--optimizer", "--muon-scaling", "--applied"});
         !more.empty())
       throw InputError("the base settles the sizes and the initial values. Leave out" +
                        printable(more) + '.');
-    if (!is_own) {
-      rule.scheme = arguments.has("--scheme") ? load_scheme(*arguments.text("--scheme"))
-                                              : default_transfer_scheme(seen);
-    }
+    rule.scheme = arguments.has("--scheme") ? load_scheme(*arguments.text("--scheme"))
+                                            : default_transfer_scheme(seen);
+    if (rule.scheme && is_plain_pre_norm(*rule.scheme)) rule.scheme.reset();
     return transfer(seen, read_target_model(target), rule);
   }
 
@@ -107,8 +103,8 @@ struct ModelPlanHandler {
     if (!seen.model) make_plan(seen, recipe, rule.optimizer, {});  // It refuses, and says why.
     recipe = recipe_for(arguments, *seen.model);
     const double ratio = static_cast<double>(seen.stacks.back().width) /
-                         static_cast<double>(base_width.value_or(seen.stacks.back().width));
-    if (is_own)
+                         static_cast<double>(recipe.base_width.value_or(seen.stacks.back().width));
+    if (recipe.scheme.name == "own")
       return {transfer(seen, recipe.base.value_or(*seen.model), ratio, rule), *seen.model};
     rule.scheme = recipe.scheme;
     ModelPlan plan = make_plan(seen, recipe, rule.optimizer, base.value_or(BaseInit{}));

@@ -122,8 +122,8 @@ def optimizer(
     own, model = _plan.loaded(plan), unwrapped(model)
     groups = _groups.groups_of(_plan.parameters_of(model, own), own)
     options["lr"] = lr
-    _groups.set_muon_scaling(cls, own["muon_scaling"], options)
     built = _groups.multiplying_optimizer(cls, groups, own["optimizer"], steps_like, options)
+    _groups.require_muon_scaling(listed(built)[0], own["muon_scaling"])
     _guard.watch(model, own)
     return built
 

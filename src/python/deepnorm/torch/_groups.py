@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from .._call import Result
 from .._core import InputError
-from ._stepping import decays_through_gradient, kinds_of
+from ._stepping import decays_through_gradient, kinds_of, muon_scaling_of
 
 Group = dict[str, Any]
 #: The settings that a plan scales.
@@ -168,13 +168,12 @@ def _built(cls: Any, groups: list[Group], options: Mapping[str, Any], kind: str,
     return built
 
 
-def set_muon_scaling(cls: Any, planned: str | None, options: dict[str, Any]) -> None:
+def require_muon_scaling(optimizer: Optimizer, planned: str | None) -> None:
     """The multipliers for a wider model depend on how Muon scales its step."""
-    if planned is None or "adjust_lr_fn" not in inspect.signature(cls).parameters:
-        return
-    if (own := options.setdefault("adjust_lr_fn", planned) or "original") != planned:
+    groups = (group for group in optimizer.param_groups if group.get("use_muon", True))
+    if planned and (own := muon_scaling_of(optimizer, next(groups))) != planned:
         raise InputError(
-            f"the plan is for Muon's {planned} scaling, and adjust_lr_fn is {own}. Give plan "
+            f"the plan is for Muon's {planned} scaling, and this one's is {own}. Give plan "
             f"muon_scaling={own!r}."
         )
 

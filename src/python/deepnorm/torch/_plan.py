@@ -73,8 +73,6 @@ def made(model: nn.Module, example: Example, settings: Document, measured: bool 
     base, reach = settings.pop("base", None), settings.pop("reach", None)
     if reach is not None or settings.get("scheme") == "measured":
         return _from_reach(unwrapped(model), reach, settings | {"base": base, "scheme": None})
-    if settings.get("scheme") == "own":
-        settings |= {"scheme": None, "own": True}
     run = runnable(model if base is None else base)
     seen = observation(run, read(trace(run, example)), measured or base is not None)
     buffers = _float_buffers(run) if measured else {}

@@ -51,10 +51,15 @@ def _fresh(optimizer: Optimizer, group: dict[str, Any]) -> Optimizer:
 
 
 def _last_step(
-    optimizer: Optimizer, group: Mapping[str, Any], weight: float, gradient: float, decay: float = 0
+    optimizer: Optimizer,
+    group: Mapping[str, Any],
+    weight: float,
+    gradient: float,
+    decay: float = 0,
+    size: int = SIZE,
 ) -> Tensor:
     device = group["params"][0].device
-    values = torch.randn(2, SIZE, SIZE, generator=torch.Generator().manual_seed(0)).to(device)
+    values = torch.randn(2, size, size, generator=torch.Generator().manual_seed(0)).to(device)
     matrix = nn.Parameter(weight * values[0])
     own = {key: value for key, value in group.items() if key != "param_names"}
     own |= {"params": [matrix], "lr": group["lr"] * 0 + 1e-3}
@@ -90,6 +95,13 @@ def decays_through_gradient(optimizer: Optimizer, group: Mapping[str, Any]) -> b
     except Exception:
         return False
     return bool(0 < high.norm() < 2 * low.norm())
+
+
+def muon_scaling_of(optimizer: Optimizer, group: Mapping[str, Any]) -> str:
+    """An orthogonal step's rms halves at four times the size, unless it is matched to Adam's."""
+    with random_state_kept(0), torch.inference_mode(False):
+        small, large = (_last_step(optimizer, group, 1, 1, size=n).std() for n in (SIZE, 4 * SIZE))
+    return "match_rms_adamw" if large > 0.7 * small else "original"
 
 
 def kinds_of(optimizer: Optimizer, alone: bool = True) -> list[str | None]:
