@@ -19,9 +19,13 @@ Model with_pattern(Model model, const char* pattern) {
   return model;
 }
 
-/// On the default ladder.
+/// On the default ladder. Kinds cost time, so only a decoder with multipliers answers for them.
 std::string verdict_on(const Simulation& simulation) {
-  const Judgement judgement = verify({.simulation = simulation}).series[0].judgement.value();
+  const bool measures_kinds =
+      simulation.recipes[0].base && simulation.model.arch() == Arch::decoder;
+  const Judgement judgement = verify({.simulation = simulation, .measures_kinds = measures_kinds})
+                                  .series[0]
+                                  .judgement.value();
   UNSCOPED_INFO("slope " << judgement.slope.value_or(0) << ' '
                          << note_text(judgement.doubts, RateSource::simulator));
   return name_of(judgement.verdict);
@@ -138,7 +142,9 @@ TEST_CASE("the schemes that the theory does not cover have the slopes of a PyTor
     CHECK_FALSE(predict_growth(simulation.model, simulation.recipes[0], Optimizer::sgd).slope);
     for (const double slope : expected) {
       INFO(name);
-      const Interval measured = verify({simulation}).series[0].judgement->slope_interval.value();
+      const Interval measured = verify({.simulation = simulation, .measures_kinds = false})
+                                    .series[0]
+                                    .judgement->slope_interval.value();
       CAPTURE(measured.low, measured.high, slope);
       CHECK(measured.low <= slope + slope_threshold);
       CHECK(measured.high >= slope - slope_threshold);
