@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # Installs what is missing, and builds. Sourced by ./run and the test scripts, which set $root.
-# DEEPNORM_PACKAGES=apt or conda chooses where packages come from.
+# DEEPNORM_PACKAGES=apt or conda chooses where packages come from, and DEEPNORM_TORCH a version.
 
 build_dir=${DEEPNORM_BUILD_DIR:-${root:?}/build}
 conda_prefix=$build_dir/conda
@@ -105,7 +105,8 @@ build() {
 need_python() {
   [[ ! -f $python_env/ready ]] || return 0
   rm -rf "$python_env"
-  if ! conda_into "$python_env" python=3.12 pip pytorch-cpu transformers=5.17 accelerate; then
+  if ! conda_into "$python_env" python=3.12 pip "pytorch-cpu${DEEPNORM_TORCH:+=$DEEPNORM_TORCH}" \
+    transformers=5.17 accelerate; then
     say "there is no conda, so deepnorm.torch is tested only if python3 has torch and transformers"
     rm -rf "$python_env"
     apt_install python3-venv python3-dev || true

@@ -170,11 +170,14 @@ void add_fused_rows(std::vector<SeenTensor>& tensors) {
   const auto total_of = [&](const SeenTensor& tensor) -> std::int64_t& {
     return rows[{tensor.places.front().stack, tensor.places.front().sublayer}];
   };
+  std::set<std::string> fused;
   for (const SeenTensor& tensor : tensors) {
+    if (tensor.is_fused) fused.insert(tensor.name);
     if (tensor.purpose == Purpose::matrix && is_attention_input(tensor.matrix.role))
       total_of(tensor) += tensor.matrix.rows;
   }
   for (SeenTensor& tensor : tensors) {
+    tensor.is_fused = fused.contains(tensor.name);  // ViT-22B's also feeds the other branch.
     if (tensor.purpose == Purpose::matrix) tensor.matrix.fused_rows = total_of(tensor);
   }
 }

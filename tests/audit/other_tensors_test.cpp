@@ -29,6 +29,24 @@ TEST_CASE("a mask may hold minus infinity, and nothing else that is not finite")
   CHECK(summary(audited(weights)) == "fail not_finite()");
 }
 
+TEST_CASE("repeated shards, a dead half and outliers fail at the right scale") {
+  const auto with = [](const std::function<void(std::vector<double>&)>& spoil) {
+    FreshWeights weights = right_encoder();
+    for (int layer = 0; layer < 4; ++layer)
+      spoil(weights[fmt::format("layers.{}.linear1.weight", layer)].values);
+    return summary(audited(weights));
+  };
+  CHECK(with([](auto& all) { std::copy_n(all.begin(), all.size() / 2, all.end() - std::ssize(all) / 2); }) ==
+        "fail repeated_shards(ffn)");
+  CHECK_CONTAINS(with([](auto& all) {
+                   for (std::size_t i = 0; i < all.size(); ++i) all[i] = all[i - i % 32 + i % 16];
+                 }), "repeated_shards(ffn)");
+  CHECK(with([](auto& all) {
+          for (std::size_t i = 0; i < all.size(); ++i) all[i] *= i < all.size() / 2 ? 0 : std::sqrt(2.0);
+        }) == "fail dead_part(ffn)");
+  CHECK_CONTAINS(with([](auto& all) { all[7] = -2; }), "fail outliers(ffn)");
+}
+
 TEST_CASE("a norm gain must be 1") {
   for (const double gain : {0.0, -1.0, single_beta(4), 10.0}) {
     FreshWeights weights = right_encoder();

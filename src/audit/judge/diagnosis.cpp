@@ -28,7 +28,8 @@ constexpr std::int64_t deepest_plausible = 1000;
 /// Frameworks give one base to query, key and value, and one to the feed-forward matrices.
 int part_of(const Sample& sample) {
   const Role role = sample.matrix().role;
-  return is_attention_input(role) ? 0 : is_feed_forward(role) ? 2 : 1;
+  const bool is_fused = sample.slices.front()->tensor->is_fused;
+  return is_attention_input(role) || is_fused ? 0 : is_feed_forward(role) ? 2 : 1;
 }
 
 class GainJudge {

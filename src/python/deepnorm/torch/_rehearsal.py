@@ -1,6 +1,7 @@
 """Takes a few real steps on copies, and writes down what the C++ library judges them by."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext
 from typing import Any
@@ -242,7 +243,8 @@ def rehearsal(
                 before = run.take_gradient(watch)
                 layers = [layer for layer in watch.layers if not math.isnan(layer.stream_rms)]
             document |= run.excess_loss(before) | _take_steps(run, twin, optimizers, before)
-    calls = {name: sum(layer.name == name for layer in layers) for name in names}
+        calls = Counter(layer.name for layer in layers)
+        document["layers"] = [run.layer_document(layer, calls[layer.name]) for layer in layers]
     numbers = (
         {k: known(v) if isinstance(v, float) else v for k, v in t.items()}
         for t in run.tensors.values()
@@ -250,7 +252,6 @@ def rehearsal(
     return document | {
         "losses": [known(value) for value in run.losses],
         "tensors": list(numbers),
-        "layers": [run.layer_document(layer, calls[layer.name]) for layer in layers],
         "stream_dropout": _stream_dropouts(training),
         "heavy_dropout": _heavy_dropouts(training),
     }

@@ -158,7 +158,8 @@ class _Recorder(TorchDispatchMode):
         # An expert that gets no token adds nothing, and so counts as not reached.
         inputs = [node for node in read if node.is_float and node.size]
         # All that needs the operands' values comes first, since the operation may overwrite them.
-        self._note_gradients(call.given if inputs else ())
+        # A selective checkpoint detaches a result, to keep it, before autograd has marked that.
+        self._note_gradients(call.given if inputs else (), is_used=call.name != "detach")
         _note_sizes(call)
         guarded = _copy_of_active(call) if call.traits.guards else None
         chance = _chance(call)
@@ -178,12 +179,12 @@ class _Recorder(TorchDispatchMode):
                 node.is_causal = _kernel_is_causal(call.given)
         return result
 
-    def _note_gradients(self, operands: object) -> None:
+    def _note_gradients(self, operands: object, is_used: bool = True) -> None:
         for tensor in tensors_in(operands) if self._with_gradients else ():
             node = self.node_of(tensor)
             if tensor.requires_grad:
                 node.follows_gradient = True
-            elif node.follows_gradient and torch.is_grad_enabled():
+            elif is_used and node.follows_gradient and torch.is_grad_enabled():
                 node.loses_gradient = True
 
     def _as_nodes(self, value: Any) -> Any:

@@ -1,0 +1,211 @@
+// The judge and the planner, on observations as deepnorm.torch writes them.
+
+#include <fmt/format.h>
+
+#include <numeric>
+#include <random>
+
+#include "audit/judge/judge.hpp"
+#include "deepnorm/error.hpp"
+#include "report/calculator/wording.hpp"
+#include "support/catch.hpp"
+
+namespace deepnorm::test {
+namespace {
+
+/// The paper's constants for K = 16, and Xavier for 64 by 256.
+constexpr int branch_count = 16;
+constexpr double paper_alpha = 2;
+const double paper_beta = 1 / std::sqrt(8.0);
+const double xavier_ffn = std::sqrt(2.0 / 320);
+
+Json seen_tensor(const std::string& name, const char* role, int sublayer, double mean, double spread) {
+  const bool is_matrix = spread > 0;
+  const double count = is_matrix ? 64 * 256 : 64;
+  const std::vector<int> shape = !is_matrix                    ? std::vector{64}
+                                 : std::string(role) == "ffn" ? std::vector{256, 64}
+                                                              : std::vector{64, 256};
+  // Sums that differ, as those of two draws do.
+  const double sum = count * mean + (is_matrix ? 1e-3 * sublayer + 1e-5 * shape[0] : 0);
+  const double squares = count * (mean * mean + spread * spread);
+  return {{"name", name},
+          {"aliases", Json::array()},
+          {"role", role},
+          {"stored_shape", shape},
+          {"trainable", true},
+          {"in_layer", true},
+          {"places", Json::array({{0, sublayer}})},
+          {"shape", shape},
+          {"input_axes", Json::array()},
+          {"moments", Json::array({{count, sum, squares, mean + 4 * spread, 0}})}};
+}
+
+/// Feed-forward sublayers under a norm on the sum. The last matrices are `absorbed` times as large.
+Json seen_stack(double alpha, double absorbed) {
+  Json sublayers = Json::array();
+  Json tensors = Json::array();
+  for (int k = 0; k < branch_count; ++k) {
+    const auto name = [&](const char* part) { return fmt::format("{}.{}", k, part); };
+    sublayers.push_back({{"module", name("f")},
+                         {"branches", Json::array({"ffn"})},
+                         {"norm_sites", Json::array({"sum"})},
+                         {"alpha", alpha},
+                         {"branch_multiplier", 1},
+                         {"input_multiplier", 1},
+                         {"inner_multiplier", 1},
+                         {"branch_carriers", Json::array({name("down")})},
+                         {"epsilon", 1e-5},
+                         {"head_size", 0}});
+    tensors.push_back(seen_tensor(name("up"), "ffn", k, 0, paper_beta * xavier_ffn));
+    tensors.push_back(seen_tensor(name("down"), "ffn_out", k, 0, absorbed * paper_beta * xavier_ffn));
+    tensors.push_back(seen_tensor(name("gain"), "norm", k, 1, 0));
+  }
+  const Json stack{{"width", 64},
+                   {"input_rms", 1},
+                   {"embeddings", Json::array()},
+                   {"last_norm", Json::array()},
+                   {"sublayers", sublayers}};
+  return {{"schema", 1},         {"unseen", Json::array()},  {"stacks", Json::array({stack})},
+          {"tensors", tensors}, {"puzzles", Json::array()}, {"finite", true}};
+}
+
+/// One optimizer, in which the last matrices have `rate` and the others 1.
+Json with_optimizer(Json document, const char* kind, double rate) {
+  Json groups = Json::array();
+  for (const Json& tensor : document["tensors"]) {
+    groups.push_back({{"kind", kind},
+                      {"rates", Json::array({tensor["role"] == "ffn_out" ? rate : 1})},
+                      {"eps", nullptr},
+                      {"weight_decay", 0},
+                      {"params", Json::array({tensor["name"]})}});
+  }
+  document["optimizers"] = Json::array({{{"class", "Mine"}, {"groups", groups}}});
+  return document;
+}
+
+Observation observed(const Json& document) {
+  return read_observation(parse_json(json_text(document), "the observation"));
+}
+
+std::string verdict_and_causes(const Assessment& audit) {
+  std::string text = name_of(audit.verdict);
+  for (const Finding& finding : audit.findings) text += ' ' + worded(finding, Dialect::keywords).cause;
+  // Every sentence must find its facts.
+  CHECK(worded(audit.doubts, Dialect::flags).size() == audit.doubts.size());
+  CHECK(worded(audit.notes, Dialect::keywords).size() == audit.notes.size());
+  return text;
+}
+
+std::string judged_as(const Json& document, const ModelPlan* plan = nullptr) {
+  const Observation seen = observed(document);
+  const Assessment audit = judge(seen, {.target = AuditTarget{seen.model.value()}, .plan = plan});
+  return verdict_and_causes(audit) + (audit.is_absorbed ? ", absorbed" : "");
+}
+
+TEST_CASE("alpha passes written or absorbed, and neither twice nor never") {
+  CHECK(judged_as(seen_stack(paper_alpha, 1)) == "pass");
+  CHECK(judged_as(seen_stack(1, 1 / paper_alpha)) == "pass, absorbed");
+  CHECK(judged_as(seen_stack(4, 2)) == "pass, absorbed");
+  CHECK(judged_as(seen_stack(1, 1)) == "fail alpha_missing");
+  CHECK(judged_as(seen_stack(paper_alpha, 1 / paper_alpha)) == "fail wrong_gain");
+  CHECK(judged_as(seen_stack(1, 0.7)).starts_with("fail"));
+}
+
+TEST_CASE("an absorbed factor c needs the rate c, its square under SGD, and 1 under LAMB") {
+  for (const auto& [kind, right] : {std::pair("adam", 0.5), {"muon", 0.5}, {"sgd", 0.25}, {"lamb", 1.0}}) {
+    for (const double rate : {0.25, 0.5, 1.0}) {
+      CHECK(judged_as(with_optimizer(seen_stack(1, 0.5), kind, rate)) ==
+            (rate == right ? "pass, absorbed" : "fail wrong_rate, absorbed"));
+    }
+  }
+}
+
+TEST_CASE("what was not seen or is not known is a doubt") {
+  Json unseen = seen_stack(1, 0.5);
+  unseen["unseen"].push_back("weights");
+  CHECK(judged_as(unseen) == "inconclusive, absorbed");
+  CHECK(judged_as(with_optimizer(unseen, "adam", 0.5)) == "pass, absorbed");
+  Json document = seen_stack(paper_alpha, 1);
+  SECTION("gradients") { document["unseen"].push_back("gradients"); }
+  SECTION("a role") { document["tensors"].push_back(seen_tensor("odd", "unknown", 3, 0, 0.1)); }
+  SECTION("an unused norm") { document["tensors"][5]["role"] = "unreached"; }
+  SECTION("a multiplier") { document["puzzles"].push_back(Json::array({"uneven_multiplier", "3"})); }
+  SECTION("an optimizer") {
+    document = with_optimizer(document, "adam", 1);
+    document["optimizers"][0]["groups"][0]["kind"] = nullptr;
+  }
+  CHECK(judged_as(document) == "inconclusive");
+}
+
+TEST_CASE("a plan survives its JSON, and holds a model to its own numbers") {
+  const ModelPlan made = make_plan(observed(seen_stack(1, 1)), {}, Optimizer::sgd, {});
+  Json json{{"schema", 1}, {"command", "torch.plan"}};
+  json.update(model_plan_json(made));
+  const ModelPlan plan = read_model_plan(parse_json(json_text(json), "the plan"));
+  CHECK(model_plan_json(plan) == model_plan_json(made));
+  CHECK(std::abs(plan.tensors.at(1).draws.at(0).deviation - paper_beta * xavier_ffn / 2) < 1e-12);
+  CHECK(std::abs(plan.tensors.at(1).step.decay - 4) < 1e-12);
+  CHECK(judged_as(seen_stack(1, 0.5), &plan) == "pass, absorbed");
+  CHECK(judged_as(seen_stack(1, 1), &plan) == "fail wrong_gain, absorbed");
+  CHECK(judged_as(seen_stack(paper_alpha, 0.5), &plan) == "fail alpha_twice, absorbed");
+  CHECK(judged_as(with_optimizer(seen_stack(1, 0.5), "adam", 0.25), &plan) == "fail wrong_rate, absorbed");
+}
+
+TEST_CASE("a rehearsal is judged by its losses and its layers") {
+  const auto with = [](const std::vector<double>& losses, double logits, bool is_resumed) {
+    Json layers = Json::array();
+    for (int i = 0; i < 4; ++i)
+      layers.push_back({{"name", std::to_string(i)}, {"attention_logits", i == 2 ? logits : 1}});
+    Json document = seen_stack(1, 1);
+    document["rehearsal"] = {{"losses", losses},          {"chance", 4},
+                             {"excess_loss", losses[0] - 4}, {"layers", layers},
+                             {"tensors", Json::array()},  {"stream_dropout", Json::array()},
+                             {"resumed", is_resumed},     {"heavy_dropout", Json::array()}};
+    return verdict_and_causes(diagnose(observed(document)));
+  };
+  CHECK(with({4.5, 6, 4, 3}, 1, false) == "pass");
+  CHECK(with({9, 6, 4, 3}, 1, false) == "fail first_loss");
+  CHECK(with({9, 6, 4, 3}, 1, true) == "pass");
+  CHECK(with({4, 4, 4, 4}, 1, false) == "fail no_progress");
+  CHECK(with({4, 4, 4, 4}, 1, true) == "inconclusive");
+  CHECK(with({4, 6, 8, 9}, 1, true) == "fail rate_too_high");
+  CHECK(with({4, HUGE_VAL}, 1, false) == "fail not_finite");
+  CHECK(with({4, 3}, 30, false) == "fail attention_logits");
+  CHECK(with({4, 3}, 30, true) == "pass");
+  CHECK(with({4, 3}, 4e5, true) == "fail attention_logits out_of_line");
+}
+
+TEST_CASE("independent rows are not aligned, and rows with a common part are") {
+  std::mt19937_64 random(0);
+  const auto drawn = [&](double common) {
+    std::normal_distribution<double> normal;
+    std::vector<std::array<double, 32>> rows(32);
+    for (auto& row : rows) {
+      for (double& value : row) value = normal(random) + common;
+    }
+    const auto dot = [](const auto& a, const auto& b) {
+      return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
+    };
+    double sum = 0;
+    for (const auto& a : rows) {
+      for (const auto& b : rows) sum += dot(a, b) * dot(a, b) / dot(a, a) / dot(b, b);
+    }
+    return Alignment{32, 32, (sum - 32) / (32 * 31)};
+  };
+  for (const double common : {0.0, 0.5}) {
+    std::vector<Alignment> matrices(12);
+    for (Alignment& matrix : matrices) matrix = drawn(common);
+    CHECK(are_aligned(matrices) == (common > 0));
+  }
+}
+
+TEST_CASE("an observation that does not hold together is refused") {
+  Json document = seen_stack(1, 1);
+  SECTION("a place") { document["tensors"][0]["places"][0][1] = branch_count; }
+  SECTION("no moments") { document["tensors"][0]["moments"] = Json::array(); }
+  SECTION("a role") { document["tensors"][0]["role"] = "mystery"; }
+  CHECK_THROWS_AS(observed(document), InputError);
+}
+
+}  // namespace
+}  // namespace deepnorm::test
