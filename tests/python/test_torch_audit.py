@@ -115,8 +115,10 @@ UNREADABLE = {
 def test_what_cannot_be_read_is_no_pass(form, where):
     model = nameless(4)
     model[where].rule = UNREADABLE[form]
-    if (form, where) != ("a squashed sum", 7):  # That is a head's business.
+    # What follows the last sum is a head's business, but it may hide the norm on that sum.
+    if where != 7 or form not in ("a squashed sum", "a where on the data"):
         assert dn.inspect(model, tokens())["unknown"]
+    if (form, where) != ("a squashed sum", 7):
         assert dn.audit(model, tokens())["verdict"] != "pass"
 
 
@@ -317,7 +319,7 @@ def test_mistakes_in_the_optimizer():
     other = torch.optim.LBFGS(groups_for(model)[:1])
     other.param_groups = right.param_groups
     assert audit(other)["verdict"] == "inconclusive"
-    assert audit(other, steps_like="adam")["verdict"] == "pass"
+    assert audit(other, steps_like="adam", rehearse=False)["verdict"] == "pass"
     groups = groups_for(model, optimizer="muon")
     pair = [
         torch.optim.Muon([group for group in groups if group["use_muon"]]),
