@@ -10,14 +10,15 @@ config = transformers.BertConfig(
 model = transformers.BertForSequenceClassification(config)
 example = {"input_ids": torch.randint(config.vocab_size, (2, 16))}
 
-dn.apply(model, example)
-optimizer = torch.optim.AdamW(dn.param_groups(model, example, lr=1e-3, base_layers=6))
-audit = dn.audit(model, example, optimizer=optimizer, base_layers=6)
+plan = dn.plan(model, example, base_layers=6)
+dn.apply(model, plan)
+optimizer = dn.optimizer(torch.optim.AdamW, model, plan, lr=1e-3)
+audit = dn.audit(model, example, plan=plan, optimizer=optimizer)
 assert audit["verdict"] == "pass", audit
 
 model(**example, labels=torch.tensor([0, 1])).loss.backward()
 optimizer.step()
 
 stock = transformers.BertForSequenceClassification(config)
-stock.load_state_dict(dn.fold(model).state_dict())
+stock.load_state_dict(model.state_dict())
 torch.testing.assert_close(stock.eval()(**example).logits, model.eval()(**example).logits)

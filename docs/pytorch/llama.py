@@ -25,7 +25,8 @@ if __name__ == "__main__":
     model = post_norm_llama(transformers.LlamaConfig(num_hidden_layers=24, **sizes))
     example = {"input_ids": torch.randint(model.config.vocab_size, (2, 16))}
 
-    dn.apply(model, example)
-    optimizer = torch.optim.AdamW(dn.param_groups(model, example, lr=1e-3, base_layers=6))
-    audit = dn.audit(model, example, optimizer=optimizer, base_layers=6)
+    plan = dn.plan(model, example, base_layers=6)
+    dn.apply(model, plan)
+    optimizer = dn.optimizer(torch.optim.AdamW, model, plan, lr=1e-3)
+    audit = dn.audit(model, example, plan=plan, optimizer=optimizer)
     assert audit["verdict"] == "pass", audit
