@@ -41,7 +41,7 @@ struct Simulation {
 struct ProbeSettings {
   Simulation simulation;
   /// The layers of the deeper stack at each point. Empty: the model's own depth for measure(), and
-  /// default_ladder() for verify().
+  /// for verify() a ladder from the first recipe's base depth and width, or else default_ladder().
   std::vector<std::int64_t> depths{};
   /// Empty: the exact limit as the learning rate goes to 0.
   std::optional<double> learning_rate{};
@@ -83,7 +83,8 @@ struct Point {
   Model model;
   /// Empty where a trial belongs to another shard, or the run stopped before it.
   std::vector<std::optional<Trial>> trials;
-  /// False for the user's own depth when it lies below the ladder.
+  /// False for the user's own depth when it lies below the ladder, and for a depth below the base
+  /// of a pre-norm scheme.
   bool in_fit = true;
   /// 0 if it is not known.
   std::int64_t width = 0;
@@ -93,7 +94,7 @@ struct Point {
   [[nodiscard]] bool complete() const;
   /// Each of these needs a complete point. The geometric mean; NaN if a trial is not finite.
   [[nodiscard]] double rate() const;
-  /// Student's t on the logarithms. Empty for one trial, or a rate that is 0 or not finite.
+  /// Student's t on the logarithms. Empty for one trial, a rate of 0, or an end that is not finite.
   [[nodiscard]] std::optional<Interval> rate_interval() const;
   [[nodiscard]] std::optional<double> bound_ratio() const;
   /// The mean over the trials, by default for the last stack.
@@ -124,6 +125,7 @@ struct LadderDoubt {
     unregistered_weights,
     larger_step_blew_up,
     not_smooth,  ///< a larger step's rate over the rate
+    below_base,  ///< the ends of a ladder that starts at the base
     short_span,  ///< the ends of a ladder that would do
     narrow_span,
     saturated,  ///< rms(ΔF) of a real step
@@ -131,9 +133,7 @@ struct LadderDoubt {
     late_growth,   ///< the slope, and the depths that it spans
     growing_kind,  ///< its slope
     no_similarity,
-    // The last two are remarks, which change no verdict of the simulator.
-    below_base,  ///< the ends of a ladder that starts at the base
-    vanishing,
+    vanishing,  ///< a remark, which changes no verdict of the simulator
   };
   Kind kind{};
   double value = 0;
@@ -190,9 +190,10 @@ struct ProbeResult {
   std::vector<Series> series{};
 };
 
-/// Five rungs, spaced geometrically from 6 layers to the larger of the model's depth and 96, in
-/// whole cycles of its pattern; and the model's own depth.
-std::vector<std::int64_t> default_ladder(const Model& model);
+/// Five rungs, spaced geometrically, in whole cycles of the model's pattern; and the model's own
+/// depth. They start at the base, or else at 6 layers, and reach the largest of 96 layers, the
+/// model's depth and 8 times the base's.
+std::vector<std::int64_t> default_ladder(const Model& model, const std::optional<Model>& base = {});
 
 /// Rates at each depth. Throws InputError, before any work, for bad settings, a back end that
 /// cannot run here, or a model that does not fit in memory.

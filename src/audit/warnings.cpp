@@ -26,8 +26,8 @@ std::vector<std::string> warnings_about(const Model& model, const Recipe& recipe
     const std::optional<double> needed = restoring_alpha(model.stack(side), own);
     if (needed && own.alpha < (1 - check_tolerance) * *needed && !recipe.base) {
       warnings.push_back(fmt::format(
-          "the norm inside the {}'s conv branch cancels beta and breaks the bound. alpha = {:.7g} "
-          "({}) restores it under SGD.",
+          "the norm inside the {}'s conv branch cancels beta, so the update grows with depth. "
+          "alpha = {:.7g} ({}) keeps it level under SGD.",
           name_of(side), *needed, own.coupling == 1 ? "K^(1/2)" : "(K * coupling)^(1/2)"));
     }
     const std::vector<Run>& runs = own.runs;

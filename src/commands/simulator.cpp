@@ -13,10 +13,11 @@ namespace deepnorm {
 namespace {
 
 /// Must come after every setting that names a file to read.
-Setting output_file(const Flag& flag, std::optional<std::string>& path, bool also_prints = true) {
-  return {{flag}, [name = flag.name, &path, also_prints](Arguments& arguments) {
+Setting output_file(const Flag& flag, std::optional<std::string>& path, OutputKind kind,
+                    bool also_prints = true) {
+  return {{flag}, [name = flag.name, &path, kind, also_prints](Arguments& arguments) {
             path = arguments.text(name);
-            if (path) arguments.will_write(*path, also_prints);
+            if (path) arguments.will_write(*path, kind, also_prints);
           }};
 }
 
@@ -31,8 +32,9 @@ struct Outputs {
     return section(
         "Output",
         {json_flag(), csv,
-         output_file({"--html", "FILE", "Also write a self-contained page, with plots."}, html),
-         output_file({"--svg", "FILE", "Also write the main plot."}, svg)});
+         output_file({"--html", "FILE", "Also write a self-contained page, with plots."}, html,
+                     OutputKind::page),
+         output_file({"--svg", "FILE", "Also write the main plot."}, svg, OutputKind::picture)});
   }
 
   Report deliver(Arguments& arguments, Report made) const {
@@ -188,10 +190,10 @@ struct VectorHandler {
   Table table() {
     return model_settings(s.model) + recipe_settings(s.recipes.front(), s.model, Rates::ignored) +
            shape_settings(s, Size::small) + batch_settings(s) +
-           section(
-               "Output",
-               {output_file({"--output", "FILE", "The .safetensors file to write.", "-o"}, path),
-                json_flag()});
+           section("Output",
+                   {output_file({"--output", "FILE", "The .safetensors file to write.", "-o"}, path,
+                                OutputKind::vector),
+                    json_flag()});
   }
 
   Report run(Arguments& arguments) const {
@@ -216,9 +218,10 @@ struct ReportHandler {
   Table table() {
     return section(
         "Output",
-        {output_file({"--output", "FILE", "The HTML page to write.", "-o"}, page, false),
+        {output_file({"--output", "FILE", "The HTML page to write.", "-o"}, page, OutputKind::page,
+                     false),
          output_file({"--svg", "FILE", "The main plot of one result, or of several sweeps."},
-                     picture, false)});
+                     picture, OutputKind::picture, false)});
   }
 
   Report run(const Arguments& arguments) const {
@@ -274,7 +277,7 @@ std::vector<Command> simulator_commands() {
       with_handler(
           ProbeHandler{true},
           {"verify",
-           "Measure over a ladder of depths or widths, and judge whether the update is bounded.",
+           "Measure over a ladder of depths or widths, and judge whether the update grows.",
            {"deepnorm-sim verify --arch encdec -N 100 -M 100",
             "deepnorm-sim verify --arch decoder -M 100 --optimizer adam --train all "
             "--base-layers 6",
@@ -287,7 +290,7 @@ std::vector<Command> simulator_commands() {
                     "Every shard of one run, from measure, verify or sweep with --shard."}),
       with_handler(JudgeHandler{},
                    {"judge",
-                    "Give verify's verdict to rates that you measured in any framework.",
+                    "Give verify's verdict to updates that you measured in any framework.",
                     {"deepnorm-sim judge rates.json --svg ladder.svg"},
                     R"(One JSON file: {"points": [{"layers": 6, "trials": [0.091, 0.088], )"
                     R"("token_similarity": 0.1}, ...]}. A trial is rms(output change) / lr.)"}),

@@ -4,11 +4,14 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "backend/philox.hpp"
 #include "deepnorm/error.hpp"
 #include "experiment/simulation.hpp"
+#include "experiment/verdict.hpp"
 #include "support/lists.hpp"
+#include "theory/coverage.hpp"
 
 namespace deepnorm {
 namespace {
@@ -59,29 +62,87 @@ void pair_sizes(std::vector<std::int64_t>& depths, std::vector<std::int64_t>& wi
     throw InputError("--widths falls where --depths rises. Make no deeper model narrower.");
 }
 
-}  // namespace
-
-std::vector<std::int64_t> default_ladder(const Model& model) {
-  constexpr int rungs = 5;
-  constexpr std::int64_t least_top = 96;  // Twice the span that a verdict needs.
+/// The deeper stack's layers come in multiples of this.
+std::int64_t cycle_of(const Model& model) {
   std::int64_t cycle = 1;
   for (const Side side : model.sides()) {
     const Stack& stack = model.stack(side);
     if (stack.layers == model.depth()) cycle = std::max(cycle, std::ssize(stack.pattern));
   }
-  const auto whole_cycles = [cycle](double layers) {
-    const std::int64_t cycles = std::llround(layers / static_cast<double>(cycle));
-    return cycle * std::clamp<std::int64_t>(cycles, 1, max_layers / cycle);
-  };
-  // A long cycle raises the lowest rung, and the highest with it, to keep the span.
-  const std::int64_t bottom = std::max(lowest_rung, whole_cycles(lowest_rung));
-  const auto top = static_cast<double>(std::max(model.depth(), least_top * bottom / lowest_rung));
-  std::vector<std::int64_t> depths{model.depth()};
-  for (int rung = 0; rung < rungs; ++rung) {
-    const double layers = static_cast<double>(bottom) *
-                          std::pow(top / static_cast<double>(bottom), rung / (rungs - 1.0));
-    depths.push_back(whole_cycles(layers));
+  return cycle;
+}
+
+/// Sizes that are spaced geometrically from `bottom` to `top`, in multiples of `unit` up to `most`.
+std::vector<std::int64_t> rungs_between(std::int64_t bottom, std::int64_t top, int count,
+                                        std::int64_t unit, std::int64_t most) {
+  std::vector<std::int64_t> rungs;
+  for (int rung = 0; rung < count; ++rung) {
+    const double share = rung / (count - 1.0);
+    const double size = std::pow(bottom, 1 - share) * std::pow(top, share);
+    rungs.push_back(unit * std::clamp<std::int64_t>(std::llround(size / static_cast<double>(unit)),
+                                                    1, most / unit));
   }
+  return rungs;
+}
+
+std::int64_t rounded_up(std::int64_t size, std::int64_t unit) {
+  return (size + unit - 1) / unit * unit;
+}
+
+/// From the base to the model, or to 8 times the base, in each size in which the two differ.
+void choose_ladder(ProbeSettings& settings) {
+  const Simulation& s = settings.simulation;
+  const Recipe& recipe = s.recipes.front();
+  if (!recipe.base_width || s.narrowed_from ||
+      (recipe.base && recipe.base_width == s.shape.width)) {
+    settings.depths = default_ladder(s.model, recipe.base);
+    return;
+  }
+  const auto from = [](std::int64_t base, std::int64_t own, std::int64_t unit, std::int64_t most) {
+    const std::int64_t bottom = rounded_up(base, unit);
+    return rungs_between(bottom, std::max(own, least_span * bottom), 4, unit, most);
+  };
+  const std::int64_t unit = s.shape.width / std::gcd(s.shape.width, s.shape.heads);
+  settings.widths = from(*recipe.base_width, s.shape.width, unit, max_width);
+  if (recipe.base.value_or(s.model) != s.model)
+    settings.depths =
+        from(depth_of_base(s.model, *recipe.base), s.model.depth(), cycle_of(s.model), max_layers);
+}
+
+/// Below its base, a pre-norm scheme's update rises with depth by design.
+bool is_in_fit(const ProbeSettings& settings, const Recipe& recipe, std::int64_t depth) {
+  const Model& model = settings.simulation.model;
+  if (settings.depths.front() == settings.depths.back() && !settings.widths.empty()) return true;
+  if (recipe.base && !holds_reach(recipe)) return depth >= depth_of_base(model, *recipe.base);
+  const std::optional<Model>& base = settings.simulation.recipes.front().base;
+  return !settings.widths.empty() || depth != model.depth() ||
+         depth >= (base ? depth_of_base(model, *base) : lowest_rung);
+}
+
+}  // namespace
+
+std::int64_t depth_of_base(const Model& model, const Model& base) {
+  std::int64_t depth = base.depth();
+  for (const Side side : model.sides()) {
+    if (!base.stacks[side] || model.at_depth(depth).stack(side).layers >= base.stack(side).layers)
+      continue;
+    const std::int64_t own = model.stack(side).layers;
+    depth = std::min(max_layers, rounded_up(base.stack(side).layers * model.depth(), own) / own);
+  }
+  return depth;
+}
+
+std::vector<std::int64_t> default_ladder(const Model& model, const std::optional<Model>& base) {
+  constexpr std::int64_t least_top = 96;  // Twice the span that a verdict needs from 6 layers.
+  const std::int64_t cycle = cycle_of(model);
+  // A long cycle raises the lowest rung, and the highest with it, to keep the span.
+  const std::int64_t usual =
+      std::max({lowest_rung, cycle, (lowest_rung + cycle / 2) / cycle * cycle});
+  const std::int64_t bottom = base ? rounded_up(depth_of_base(model, *base), cycle) : usual;
+  const std::int64_t top =
+      std::max({model.depth(), least_top * usual / lowest_rung, least_span * bottom});
+  std::vector<std::int64_t> depths = rungs_between(bottom, top, 5, cycle, max_layers);
+  depths.push_back(model.depth());
   sort_unique(depths);
   return depths;
 }
@@ -124,11 +185,10 @@ std::vector<std::int64_t> dealt_to(const Shard& shard, std::int64_t points_befor
 ProbeResult plan_probe(ProbeSettings settings, bool is_verification) {
   require_sound(settings, is_verification);
   const Model model = settings.simulation.model;
+  if (is_verification && settings.depths.empty() && settings.widths.empty())
+    choose_ladder(settings);
+  if (settings.depths.empty()) settings.depths = {model.depth()};
   const bool has_widths = !settings.widths.empty();
-  if (settings.depths.empty()) {
-    settings.depths =
-        is_verification && !has_widths ? default_ladder(model) : std::vector{model.depth()};
-  }
   if (has_widths) {
     pair_sizes(settings.depths, settings.widths);
   } else {
@@ -145,7 +205,7 @@ ProbeResult plan_probe(ProbeSettings settings, bool is_verification) {
       series.points.push_back(
           {.model = rung,
            .trials = {},
-           .in_fit = has_widths || depth >= lowest_rung || depth != model.depth(),
+           .in_fit = is_in_fit(settings, recipe, depth),
            .width = has_widths ? shape.at_width(settings.widths[i]).width : shape.width});
     }
   }

@@ -8,6 +8,9 @@ namespace deepnorm {
 /// The result of these settings before any trial has run. Throws InputError if they are bad.
 ProbeResult plan_probe(ProbeSettings settings, bool is_verification);
 
+/// The rung at which no stack is shallower than the base's.
+std::int64_t depth_of_base(const Model& model, const Model& base);
+
 /// How many of each point's trials, from the first, also measure the groups' reaches.
 std::int64_t trials_with_kinds(const ProbeSettings& settings);
 

@@ -107,6 +107,7 @@ double Point::rate() const {
 std::optional<Interval> Point::rate_interval() const {
   if (trials.size() < 2 || !(rate() > 0)) return std::nullopt;
   const Interval logs = interval_of_mean(log_rates(*this));
+  if (!std::isfinite(std::exp(logs.high))) return std::nullopt;
   return Interval{std::exp(logs.low), std::exp(logs.high)};
 }
 

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "deepnorm/growth.hpp"
+#include "experiment/ladder.hpp"
 #include "experiment/simulation.hpp"
 #include "experiment/statistics.hpp"
 #include "experiment/step_probe.hpp"
@@ -246,7 +247,8 @@ Ladder simulated_ladder(const ProbeResult& result, const Recipe& recipe,
     ladder.levels_off[name_of(group)] = slope <= 0;
   ladder.theory_rules_out_collapse =
       doubt_about_reach(points.back().model, recipe, result.settings.simulation.optimizer).empty();
-  if (divides_by_base(recipe)) ladder.base_depth = recipe.base->depth();
+  if (recipe.base && !points.front().in_fit)
+    ladder.base_depth = depth_of_base(result.settings.simulation.model, *recipe.base);
   return ladder;
 }
 
@@ -270,7 +272,9 @@ Judgement judge(const Ladder& ladder) {
     if (rung.point.in_fit) sample.add(rung.point);
   }
   const Point& smallest = sample.first != nullptr ? *sample.first : ladder.rungs.front().point;
-  if (!sample.spans_enough()) {
+  if (!sample.spans_enough() && ladder.base_depth) {
+    doubts.push_back(ladder_from(DoubtKind::below_base, *ladder.base_depth));
+  } else if (!sample.spans_enough()) {
     doubts.push_back(smallest.width == ladder.rungs.back().point.width
                          ? ladder_from(DoubtKind::short_span, smallest.model.depth())
                          : LadderDoubt{DoubtKind::narrow_span});
@@ -303,10 +307,8 @@ Judgement judge(const Ladder& ladder) {
           judgement.verdict == Verdict::bounded ? hidden_growth(ladder, judgement) : std::nullopt) {
     judgement.verdict = Verdict::grows;
     doubts.push_back(*hidden);
-  } else if (judgement.verdict == Verdict::bounded) {
-    if (judgement.slope < vanishing_slope) doubts.push_back({DoubtKind::vanishing});
-  } else if (ladder.base_depth && smallest.model.depth() < *ladder.base_depth) {
-    doubts.push_back(ladder_from(DoubtKind::below_base, *ladder.base_depth));
+  } else if (judgement.verdict == Verdict::bounded && judgement.slope < vanishing_slope) {
+    doubts.push_back({DoubtKind::vanishing});
   }
   judgement.doubts = gravest_first(doubts);
   return judgement;

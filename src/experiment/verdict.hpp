@@ -40,7 +40,7 @@ struct Ladder {
   std::optional<double> learning_rate{};
   Precision precision = Precision::float64;
   bool theory_rules_out_collapse = false;
-  /// The depth below which the scheme's branches are larger than Pre-LN's.
+  /// Only if the rungs below it are left out of the fit.
   std::optional<std::int64_t> base_depth{};
   /// Whether the theory expects each kind's reach to level off. Empty for rates from outside.
   std::map<std::string, bool> levels_off{};

@@ -10,6 +10,7 @@
 #include <filesystem>
 #include <memory>
 
+#include "deepnorm/enum_map.hpp"
 #include "deepnorm/error.hpp"
 #include "support/numbers.hpp"
 #include "support/text.hpp"
@@ -42,6 +43,17 @@ int write_bytes(const std::string& path, const char* mode, std::string_view cont
       file && std::fwrite(contents.data(), 1, contents.size(), file.get()) == contents.size() &&
       std::fflush(file.get()) == 0 && (fsync(fileno(file.get())) == 0 || is_stream(path));
   return written ? 0 : errno;
+}
+
+/// Whether the first tag, after any XML declaration and comments, is `name` or its document type.
+bool has_root(const std::string& start, const std::string& name) {
+  std::string text = fold_name(to_utf8(start));
+  std::erase_if(text, [](char c) { return c == '\t' || c == '\r' || c == '\n'; });
+  while (text.starts_with("<?") || text.starts_with("<!")) {
+    if (text.starts_with("<!doctype")) return text.starts_with("<!doctype" + name);
+    text.erase(0, std::min(text.find('>'), text.size()) + 1);
+  }
+  return text.starts_with('<' + name);
 }
 
 }  // namespace
@@ -95,15 +107,22 @@ bool is_same_file(const std::string& a, const std::string& b) {
   return fs::equivalent(a, b, ignored) || (!resolved(a).empty() && resolved(a) == resolved(b));
 }
 
-bool holds_json(const std::string& path) {
-  const File file(is_stream(path) ? nullptr : std::fopen(path.c_str(), "rb"));
+void require_replaceable(const std::string& path, OutputKind kind) {
+  std::error_code absent;
+  if (fs::file_size(path, absent) == 0 || absent) return;
+  const File file(std::fopen(path.c_str(), "rb"));
   std::string start(4096, '\0');
   start.resize(file ? std::fread(start.data(), 1, start.size(), file.get()) : 0);
-  start = to_utf8(start);
-  const std::size_t first = start.find_first_not_of(" \t\r\n");
-  return first != std::string::npos && start.find('\0') == std::string::npos &&
-         std::string_view("{/#").find(start[first]) != std::string::npos &&
-         start.find("\":") != std::string::npos;
+  // A checkpoint is safetensors too, but lacks a vector's metadata.
+  if (kind == OutputKind::vector ? start.find(R"({"__metadata__")") == 8 &&
+                                       start.find(R"("command":"vector")") != std::string::npos
+                                 : has_root(start, kind == OutputKind::page ? "html" : "svg"))
+    return;
+  const EnumMap<OutputKind, const char*, 3> names{
+      {"an HTML page", "an SVG picture", "a known-answer vector"}};
+  throw InputError(fmt::format(
+      "{} is not {}, and would be overwritten. Choose another name for the output, or remove it.",
+      in_quotes(path), names[kind]));
 }
 
 void require_writable(const std::string& path) {

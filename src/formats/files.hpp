@@ -20,9 +20,10 @@ JsonField read_json_file(const std::string& path, std::size_t max_bytes);
 /// A device or a pipe, such as /dev/stdout, which must be written in place.
 bool is_stream(const std::string& path);
 bool is_same_file(const std::string& a, const std::string& b);
-/// Whether the file begins as a JSON object does, or with a comment before one.
-bool holds_json(const std::string& path);
 
+enum class OutputKind { page, picture, vector };
+/// Throws InputError if writing `path` would replace anything but a file of this kind.
+void require_replaceable(const std::string& path, OutputKind kind);
 /// Throws InputError if `path` could not be written, so that a long run is not started in vain.
 void require_writable(const std::string& path);
 /// Writes the file whole or not at all: on failure, an older file of that name stays as it was.

@@ -56,7 +56,7 @@ std::string_view first_zip_member(std::string_view start) {
         "{} is a NumPy .npz archive, not safetensors. Convert it with:\npython -c \"import sys, "
         "numpy, safetensors.numpy as s; s.save_file({{k: v.copy() for k, v in "
         "numpy.load(sys.argv[1]).items()}}, sys.argv[1] + '.safetensors')\" {}",
-        source, shell_word(printable(path))));
+        source, shell_word(path)));
   }
   if ((is_zip && extension != ".keras") ||
       (start.size() > 8 && start[0] == '\x80' && start[1] >= 2 && start[1] <= 5)) {
@@ -69,7 +69,7 @@ std::string_view first_zip_member(std::string_view start) {
                     is_zip && !first_zip_member(start).ends_with(".pkl")
                         ? "a zip archive, such as torch.save writes"
                         : "a PyTorch pickle",
-                    shell_word(printable(path))));
+                    shell_word(path)));
   }
   throw InputError(fmt::format(
       "{} is {}. Save the weights with safetensors.torch.save_file.", source,

@@ -3,10 +3,8 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cctype>
 
 #include "deepnorm/error.hpp"
-#include "formats/files.hpp"
 #include "formats/json.hpp"
 #include "support/text.hpp"
 
@@ -78,15 +76,8 @@ std::optional<std::string> Arguments::text(const std::string& flag) const {
 std::string Arguments::words_without(const std::set<std::string>& left_out) const {
   std::string words;
   for (const auto& [flag, value] : values_) {
-    if (left_out.contains(flag)) continue;
-    const auto is_plain = [](unsigned char c) {
-      return std::isalnum(c) != 0 || c == '.' || c == '-' || c == '/' || c == ',';
-    };
-    words += ' ' + flag;
-    if (!switches_.contains(flag))
-      words +=
-          ' ' + (std::all_of(value.begin(), value.end(), is_plain) ? value
-                                                                   : printable(shell_word(value)));
+    if (!left_out.contains(flag))
+      words += switches_.contains(flag) ? ' ' + flag : flag_words(flag, value);
   }
   return words;
 }
@@ -120,7 +111,7 @@ void Arguments::add_config_to(Json& result) const {
                       {"assumptions", config_->assumptions()}};
 }
 
-void Arguments::will_write(const std::string& path, bool also_prints) {
+void Arguments::will_write(const std::string& path, OutputKind kind, bool also_prints) {
   require_writable(path);
   if (also_prints && !is_stream(path) && is_same_file(path, listener_.prints_to)) {
     throw InputError(
@@ -133,12 +124,7 @@ void Arguments::will_write(const std::string& path, bool also_prints) {
         in_quotes(path) +
         " is named twice, and would be overwritten. Choose another name for the output.");
   }
-  // No output is JSON, and `-o *.json` takes the first of the files for its value.
-  if (holds_json(path)) {
-    throw InputError(in_quotes(path) +
-                     " holds JSON, such as a saved result, and would be overwritten. Name the "
-                     "output, as in -o report.html.");
-  }
+  require_replaceable(path, kind);
   paths_.push_back(path);
 }
 

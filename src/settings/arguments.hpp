@@ -4,6 +4,7 @@
 #include <set>
 
 #include "deepnorm/command.hpp"
+#include "formats/files.hpp"
 #include "formats/model_config.hpp"
 
 namespace deepnorm {
@@ -33,8 +34,9 @@ class Arguments {
   void add_config_to(Json& result) const;
 
   void will_read(const std::string& path) { paths_.push_back(path); }
-  /// Refuses a path that cannot be written or is already in use, before a run is spent on it.
-  void will_write(const std::string& path, bool also_prints);
+  /// Refuses a path that cannot be written, is in use or holds another kind of file, before a run
+  /// is spent on it.
+  void will_write(const std::string& path, OutputKind kind, bool also_prints);
 
   void say(const std::string& kind, const std::string& text);
   /// Sends the listener what has been said since the last call, and returns all so far. The first

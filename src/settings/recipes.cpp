@@ -63,8 +63,8 @@ void take_base_config(Arguments& arguments, const Model& model, Recipe& recipe) 
     if (!recipe.base_width) recipe.base_width = config.size("width", model.sides().back(), "");
     if (!recipe.base_width)
       throw InputError(config.source() + " holds no width, such as hidden_size.");
-    arguments.say("note",
-                  fmt::format("with {}, the base has {}.", config.source(), base_text(recipe)));
+    arguments.say("note", fmt::format("with {}, the tuned model has {}.", config.source(),
+                                      base_text(recipe)));
   } catch (const InputError& error) {
     throw InputError(fmt::format(
         "--base-config: {}\nFor the base, those flags are --base-layers and --base-width.",
@@ -92,7 +92,7 @@ Recipe read_recipe(Arguments& arguments, const Model& model, Rates rates) {
   if (arguments.has("--base-config")) take_base_config(arguments, model, recipe);
   if (recipe.base_width && rates == Rates::ignored) {
     arguments.say("note",
-                  "the base's width changes no weight of the layers, so it has no effect here.");
+                  "the base width changes no weight of the layers, so it has no effect here.");
     recipe.base_width.reset();
   }
   if (recipe.base && rates == Rates::ignored && !has_relative_depth(recipe.scheme)) {
@@ -107,26 +107,26 @@ Recipe read_recipe(Arguments& arguments, const Model& model, Rates rates) {
 }
 
 std::vector<Flag> recipe_flags() {
-  return {
-      {"--scheme", "NAME|FILE",
-       join(built_in_schemes(), ", ", &Scheme::name) +
-           "; own, which is preln with a base; or a JSON scheme file. Default: deepnorm."},
-      {"--exact", "", "Use the derived 0.8138 and 0.8689, not the paper's 0.81 and 0.87."},
-      {"--base-layers", "L|N,M",
-       "The depth at which your learning rate is known to work with the same scheme. Scales each "
-       "group's rate so "
-       "that a step moves the model as far as it does there. In completep and depth-mup, it also "
-       "sets the depth at which the branch multiplier is 1."},
-      {"--base-width", "D",
-       "The width at which your learning rate is known to work. Scales the rates from there."},
-      {"--base-config", "FILE",
-       "The tuned model's configuration, for --base-layers and --base-width."},
-      {"--alpha", "X", "Your own alpha, for a single stack."},
-      {"--beta", "X", "Your own beta, for a single stack."},
-      {"--encoder-alpha", "X", "Your own alpha for the encoder."},
-      {"--encoder-beta", "X", "Your own beta for the encoder."},
-      {"--decoder-alpha", "X", "Your own alpha for the decoder."},
-      {"--decoder-beta", "X", "Your own beta for the decoder."}};
+  return {{"--scheme", "NAME|FILE",
+           join(built_in_schemes(), ", ", &Scheme::name) +
+               "; own, which is preln with a base; or a JSON scheme file. Default: deepnorm."},
+          {"--exact", "", "Use the derived 0.8138 and 0.8689, not the paper's 0.81 and 0.87."},
+          {"--base-layers", "L|N,M",
+           "The depth at which your learning rate is known to work with the same scheme. Scales "
+           "each group's learning rate so that a step moves the model as far as it does there. In "
+           "completep and depth-mup, it also "
+           "sets the depth at which the branch multiplier is 1."},
+          {"--base-width", "D",
+           "The width at which your learning rate is known to work. Scales the learning rates from "
+           "there."},
+          {"--base-config", "FILE",
+           "The tuned model's configuration, for --base-layers and --base-width."},
+          {"--alpha", "X", "Your own alpha, for a single stack."},
+          {"--beta", "X", "Your own beta, for a single stack."},
+          {"--encoder-alpha", "X", "Your own alpha for the encoder."},
+          {"--encoder-beta", "X", "Your own beta for the encoder."},
+          {"--decoder-alpha", "X", "Your own alpha for the decoder."},
+          {"--decoder-beta", "X", "Your own beta for the decoder."}};
 }
 
 /// The schemes beside the first share its rounding and its base, but not its fixed constants.
@@ -224,9 +224,9 @@ void load_recipes(const JsonField& list, Simulation& s) {
   if (s.recipes.empty()) list.refuse("at least one scheme");
 }
 
-void reproduce_recipes(const Simulation& simulation, Script& script) {
+void reproduce_recipes(const std::vector<Recipe>& recipes, const Model& model, Script& script) {
   std::vector<std::string> names;
-  for (const Recipe& recipe : simulation.recipes) {
+  for (const Recipe& recipe : recipes) {
     const bool has_file = !is_built_in(recipe.scheme);
     names.push_back(has_file ? fmt::format("scheme-{}.json", names.size() + 1)
                              : recipe.scheme.name);
@@ -235,13 +235,11 @@ void reproduce_recipes(const Simulation& simulation, Script& script) {
                   fmt::format("printf '%s\\n' {} > {}",
                               shell_word(json_text(scheme_json(recipe.scheme))), names.back()));
   }
-  const Recipe& first = simulation.recipes.front();
-  std::string words =
-      fmt::format(" --scheme {} --compare {}{}", names.front(),
-                  names.size() == 1 ? "none" : join({names.begin() + 1, names.end()}, ","),
-                  first.exact ? " --exact" : "");
+  const Recipe& first = recipes.front();
+  std::string words = " --scheme " + names.front() + (first.exact ? " --exact" : "");
+  if (names.size() > 1) words += " --compare " + join({names.begin() + 1, names.end()}, ",");
   std::vector<std::string> base;
-  for (const Side side : simulation.model.sides()) {
+  for (const Side side : model.sides()) {
     if (first.alpha[side])
       words += fmt::format(" --{}-alpha {}", name_of(side), *first.alpha[side]);
     if (first.beta[side]) words += fmt::format(" --{}-beta {}", name_of(side), *first.beta[side]);
@@ -255,7 +253,8 @@ void reproduce_recipes(const Simulation& simulation, Script& script) {
 
 Table recipe_settings(Recipe& recipe, const Model& model, Rates rates) {
   const auto read = [&, rates](Arguments& given) { recipe = read_recipe(given, model, rates); };
-  return section("Scheme", {{recipe_flags(), read}});
+  const auto reproduce = [&](Script& script) { reproduce_recipes({recipe}, model, script); };
+  return section("Scheme", {{.flags = recipe_flags(), .read = read, .reproduce = reproduce}});
 }
 
 Table recipes_settings(Simulation& s, bool is_verification) {
@@ -270,7 +269,11 @@ Table recipes_settings(Simulation& s, bool is_verification) {
               .read = read,
               .save = [&s](Json& json) { save_recipes(s.recipes, json); },
               .load = [&s](const JsonField& json) { load_recipes(json["recipes"], s); },
-              .reproduce = [&s](Script& script) { reproduce_recipes(s, script); },
+              .reproduce =
+                  [&s](Script& script) {
+                    reproduce_recipes(s.recipes, s.model, script);
+                    if (s.recipes.size() == 1) script.back() += " --compare none";
+                  },
               .schema = Json::parse(R"({"scheme": {"type": "string"}, "exact": {"type": "boolean"},
           "compare": {"type": "array", "items": {"type": "string"}},
           "base_layers": {"anyOf": [{"$ref": "#/$defs/depths"}, {"type": "null"}]},

@@ -47,8 +47,22 @@ Setting text_setting(TrainingSettings& training) {
     if (s.model.arch() == Arch::encoder && !arguments.has("--batch")) s.batch = 32;
     if (s.model.arch() != Arch::encoder && !arguments.has("--seq")) s.sequence_length = 32;
   };
+  // JSON holds only UTF-8, so a name that may not be is also saved as its bytes.
+  text.schema["text_name_bytes"] = {{"type", "array"}, {"items", {{"type", "integer"}}}};
+  text.save = [&path = training.text](Json& json) {
+    json["text"] = path;
+    if (path && printable(*path) != *path)
+      json["text_name_bytes"] = std::vector<unsigned char>(path->begin(), path->end());
+  };
+  text.load = [&path = training.text](const JsonField& json) {
+    path = json["text"].text();
+    if (!json.optional("text_name_bytes")) return;
+    path->clear();
+    for (const JsonField& byte : json["text_name_bytes"].items())
+      path->push_back(static_cast<char>(byte.whole(1, 255)));
+  };
   text.reproduce = [&training](Script& script) {
-    if (training.text) script.back() += " --text " + shell_word(*training.text);
+    if (training.text) script.back() += flag_words("--text", *training.text);
   };
   return text;
 }
@@ -57,7 +71,8 @@ Setting widths_setting(std::vector<std::int64_t>& widths) {
   return added_later(setting(
       "widths", widths, list_of(whole("D", 1, max_width)),
       "The width at each point, at one depth or paired with as many --depths. The other sizes keep "
-      "their ratios to it, and the head size stays. Default: the model's."));
+      "their ratios to it, and the head size stays. Default: the model's, or for verify a ladder "
+      "from --base-width."));
 }
 
 /// What train and sweep share, around the settings of their `own`.
@@ -65,7 +80,7 @@ Table shared_training_settings(TrainingSettings& training, Execution& execution,
                                std::vector<Setting> own) {
   own.push_back(setting("steps", training.steps, whole("N", 1, max_steps), "Optimizer steps."));
   own.push_back(setting("warmup", training.warmup, whole("N", 0, max_steps),
-                        "Steps over which the rate rises from 0."));
+                        "Steps over which the learning rate rises from 0."));
   return simulation_settings(training.simulation, false) +
          section("Experiment", {text_setting(training)}) + section("Experiment", std::move(own)) +
          execution_settings(execution);
@@ -97,8 +112,9 @@ Table execution_settings(Execution& e) {
 }
 
 Table probe_settings(ProbeSettings& probe, Execution& execution, bool is_verification) {
-  const std::string depths =
-      is_verification ? "five from 6 to the model's depth or 96." : "the model's.";
+  const std::string depths = is_verification ? "five from the base depth, or 6, to 8 times that, "
+                                               "96 or the model's depth, whichever is most."
+                                             : "the model's.";
   return simulation_settings(probe.simulation, is_verification) +
          section(
              "Experiment",
@@ -129,7 +145,7 @@ Table sweep_settings(SweepSettings& sweep, Execution& execution) {
        setting("lrs", sweep.learning_rates, list_of(positive()),
                "The learning rates. Default: seven for each point, 3 times apart."),
        setting("trials", sweep.trials, whole("N", 1, max_trials),
-               "Runs at each rate, with other weights and batches.")});
+               "Runs at each learning rate, with other weights and batches.")});
 }
 
 }  // namespace deepnorm

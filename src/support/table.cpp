@@ -76,8 +76,8 @@ std::string csv_number(double value) {
 
 std::string csv_label(const std::string& text) {
   const std::size_t first = text.find_first_not_of(' ');
-  const bool is_formula = first != std::string::npos && text.find_first_of("=+-@\t\r") == first;
-  return is_formula ? '\'' + text : text;
+  const bool is_formula = first != std::string::npos && text.find_first_of("=+-@") == first;
+  return (is_formula ? "'" : "") + printable(text);
 }
 
 }  // namespace deepnorm

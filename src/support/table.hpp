@@ -21,7 +21,7 @@ std::string wrapped(std::string_view paragraph, std::size_t hang = 0);
 std::string csv_text(const std::vector<Row>& rows);
 /// A number that round-trips; empty if it is not finite.
 std::string csv_number(double value);
-/// A user's text, with a `'` before it if a spreadsheet would run it as a formula.
+/// A user's text, made printable, with a `'` before it if a spreadsheet would run it as a formula.
 std::string csv_label(const std::string& text);
 
 }  // namespace deepnorm

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cctype>
 
 namespace deepnorm {
 namespace {
@@ -78,11 +79,23 @@ std::string in_quotes(std::string_view text) {
 }
 
 std::string shell_word(std::string_view text) {
-  std::string word = "'";
+  const auto is_plain = [](unsigned char c) {
+    return (c < 0x80 && std::isalnum(c) != 0) || c == '.' || c == '-' || c == '/' || c == ',' ||
+           c == '_';
+  };
+  if (!text.empty() && std::all_of(text.begin(), text.end(), is_plain)) return std::string(text);
+  // Only $'...' has escapes for the other bytes.
+  const bool has_escapes = printable(text) != text;
+  std::string word;
   for (const char letter : text) {
-    word += letter == '\'' ? std::string("'\\''") : std::string(1, letter);
+    if (has_escapes && (letter == '\'' || letter == '\\')) word += '\\';
+    word += letter == '\'' && !has_escapes ? std::string("'\\''") : std::string(1, letter);
   }
-  return word + "'";
+  return (has_escapes ? "$'" : "'") + printable(word) + "'";
+}
+
+std::string flag_words(const std::string& flag, std::string_view value) {
+  return ' ' + flag + (value.starts_with('-') ? '=' : ' ') + shell_word(value);
 }
 
 std::string toned(const std::string& word, Tone tone) {

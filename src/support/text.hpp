@@ -24,8 +24,10 @@ std::string fold_name(std::string_view name);
 std::string printable(std::string_view text);
 /// A user's value for a message: printable, in quotes, and cut short if it is long.
 std::string in_quotes(std::string_view text);
-/// One word for a shell, in single quotes.
+/// One printable word that a shell reads as exactly these bytes.
 std::string shell_word(std::string_view text);
+/// A flag and its value as they are typed, after a space.
+std::string flag_words(const std::string& flag, std::string_view value);
 
 enum class Tone { good = 32, bad = 31, unsure = 33 };
 /// `word` in green, red or yellow.

@@ -138,7 +138,7 @@ TEST_CASE("what was not seen or is not known is a doubt") {
 }
 
 TEST_CASE("a plan survives its JSON, and holds a model to its own numbers") {
-  const ModelPlan made = make_plan(observed(seen_stack(1, 1)), {}, Optimizer::sgd, {});
+  const ModelPlan made = make_plan(observed(seen_stack(1, 1)), {}, Optimizer::sgd);
   Json json{{"schema", 1}, {"command", "torch.plan"}};
   json.update(model_plan_json(made));
   const ModelPlan plan = read_model_plan(parse_json(json_text(json), "the plan"));

@@ -41,9 +41,11 @@ Interval deep_slope(Simulation simulation) {
   return result.series[0].judgement->slope_interval.value();
 }
 
-/// Within the distance that the verdict itself treats as flat.
+/// Predictions are a quarter apart, and the fitted slope must be nearest to its own.
 void check_slope(const Interval& measured, double expected) {
-  CAPTURE(measured.low, measured.high, expected);
+  const double slope = (measured.low + measured.high) / 2;
+  CAPTURE(slope, measured.low, measured.high, expected);
+  CHECK(std::abs(slope - expected) < 0.125);
   CHECK(measured.low <= expected + slope_threshold);
   CHECK(measured.high >= expected - slope_threshold);
   CHECK(measured.high - measured.low < 0.4);

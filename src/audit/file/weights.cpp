@@ -115,7 +115,7 @@ void observe_stacks(const Layout& layout, const AuditTarget& target, bool is_exc
 Assessment judged_either_way(const Observation& seen, const Layout& all, Standard standard,
                              const AuditOptions& options) {
   Assessment best = judge(seen, standard);
-  if (seen.stacks.size() != 1 || !seen.depth_is_sure) return best;
+  if (seen.stacks.size() != 1 || !seen.depth_is_sure || best.looks_trained) return best;
   const Side own = seen.model->sides().front();
   const StackLayout& layout = *all.stacks[own];
   const Side side = seen.stacks.front().side;

@@ -139,6 +139,11 @@ bool is_not_finite(const Finding& finding) {
 void settle_weights(const Observation& seen, bool is_relative, Assessment& audit) {
   if (audit.looks_trained) {
     std::erase_if(audit.findings, [](const Finding& one) { return !is_not_finite(one); });
+    std::erase_if(audit.notes, [](const Remark& note) {
+      return note.topic == Topic::only_strict || note.topic == Topic::gains_by_layer ||
+             note.topic == Topic::found_heads;
+    });
+    audit.roles.clear();
     audit.doubts.push_back({Topic::looks_trained});
     return;
   }

@@ -73,7 +73,7 @@ class Planner {
         constants_(derive(*seen.model, recipe)),
         absorption_(absorption(seen, constants_)) {}
 
-  ModelPlan run(Optimizer optimizer, const BaseInit& base) {
+  ModelPlan run(Optimizer optimizer) {
     if (!has_sites(seen_, constants_)) refuse_sites();
     require_understood();
     for_each_sublayer([&](const SeenSublayer& own, const Residual& wanted, const auto& need) {
@@ -81,7 +81,7 @@ class Planner {
       throw Refusal({{own.has_layer_scale ? Topic::layer_scale : Topic::cannot_absorb,
                       {named(own.module), own.residual, recipe_.scheme.name, wanted}}});
     });
-    plan_ = {optimizer, base, plan_steps(seen_, constants_, optimizer, absorption_.factors)};
+    plan_ = {optimizer, {}, plan_steps(seen_, constants_, optimizer, absorption_.factors)};
     for (ParameterPlan& tensor : plan_.tensors) by_name_[tensor.name] = &tensor;
     for (const Remark& remark : unaccounted(seen_)) {
       const bool is_unknown = remark.topic == Topic::unknown_role;
@@ -168,9 +168,7 @@ class Planner {
       own.axis = tensor.axis;
       own.draws.push_back({tensor.role, 0, absorbed * gain * plan_.base.deviation(tensor.matrix),
                            tensor.matrix, tensor.rows});
-      MatrixSpec plain = tensor.matrix;
-      plain.query_factor = 1;
-      if (plan_.base.deviation(plain) != plan_.base.deviation(tensor.matrix))
+      if (tensor.matrix.query_factor != 1)
         add_once(plan_.notes, {Topic::scaled_query, {tensor.matrix.query_factor}});
     } else if (tensor.is_bias()) {
       own.draws = {{tensor.role}};
@@ -256,15 +254,14 @@ std::vector<ParameterPlan> plan_steps(const Observation& seen, const Constants& 
   return plans;
 }
 
-ModelPlan make_plan(const Observation& seen, const Recipe& recipe, Optimizer optimizer,
-                    const BaseInit& base) {
+ModelPlan make_plan(const Observation& seen, const Recipe& recipe, Optimizer optimizer) {
   if (!seen.model) {
     std::vector<Remark> reasons{{Topic::not_understood}};
     reasons.insert(reasons.end(), seen.doubts.begin(), seen.doubts.end());
     for (const Finding& finding : seen.findings) reasons.push_back(finding.remark);
     throw Refusal(reasons);
   }
-  return Planner(seen, recipe).run(optimizer, base);
+  return Planner(seen, recipe).run(optimizer);
 }
 
 }  // namespace deepnorm

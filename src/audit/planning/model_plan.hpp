@@ -48,6 +48,7 @@ struct ParameterPlan {
 
 struct ModelPlan {
   Optimizer optimizer = Optimizer::adam;
+  /// What the gains multiply: Xavier, unless a saved plan says otherwise.
   BaseInit base{};
   std::vector<ParameterPlan> tensors{};
   /// The float buffers that had ordinary values, and so must have them when it is applied.
@@ -67,8 +68,7 @@ struct ModelPlan {
 std::vector<ParameterPlan> plan_steps(const Observation& seen, const Constants& constants,
                                       Optimizer optimizer, const std::vector<double>& factors);
 /// Needs the forward pass, and for the initial values the weights. Throws a Refusal.
-ModelPlan make_plan(const Observation& seen, const Recipe& recipe, Optimizer optimizer,
-                    const BaseInit& base);
+ModelPlan make_plan(const Observation& seen, const Recipe& recipe, Optimizer optimizer);
 
 /// The keys of data/schemas/model_plan.schema.json that a ModelPlan holds. Reading throws
 /// InputError.

@@ -441,8 +441,6 @@ void widen(ModelPlan& plan, const Observation& seen, double width_ratio, const T
     const double head = head_factor(seen, tensor, ratios, rule);
     add_width(*own, seen, tensor, ratios, rule);
     for (Draw& draw : own->draws) {
-      // Xavier and its like follow the width already.
-      if (plan.base.has_own_deviation()) draw.deviation /= std::sqrt(ratios.inputs);
       if (tensor.is_gain() && head != 1)
         draw.mean = std::min(draw.mean + own->offset, head / tensor.slope) - own->offset;
     }

@@ -46,11 +46,12 @@ struct AuditHandler {
     return section(
                "Audit",
                {option("--strict", options.strict, on_or_off(),
-                       "Fail any base initialization but Xavier."),
+                       "Fail any initialization but Xavier."),
                 option("--plan", plan_file, any_text("FILE"),
                        "Judge each tensor by its name in this saved plan from deepnorm.torch."),
                 base_init_option(options.base,
-                                 "The base that your code draws from, if it is not recognized"),
+                                 "The initialization that your code draws before any factor, if it "
+                                 "is not recognized"),
                 {{{"--heads", "H", "Attention heads, for a matrix that is fused head by head."}}},
                 option("--prefix", options.prefix, any_text("TEXT"),
                        "Read only the tensors whose names begin with this."),
@@ -65,8 +66,7 @@ struct AuditHandler {
     if (const std::string more =
             arguments.words_without({"--plan", "--strict", "--prefix", "--json"});
         !more.empty())
-      throw InputError("--plan settles the model and the scheme. Leave out" + printable(more) +
-                       '.');
+      throw InputError("--plan settles the model and the scheme. Leave out" + more + '.');
     const SavedPlan saved(read_json_file(plan_file, max_plan_bytes));
     return assess_files(arguments.files(), options, saved.seen,
                         {.target = saved.target, .strict = options.strict, .plan = &saved.plan});

@@ -37,12 +37,13 @@ Table answer_settings(Answer& answer, const std::string& optimizer_help) {
     answer.norm = norm.value_or(answer.norm);
   }};
   return model_settings(answer.model) + recipe_settings(answer.recipe, answer.model, Rates::used) +
-         section("Output", {option("--optimizer", answer.named_optimizer, choice<Optimizer>(),
-                                   optimizer_help),
-                            option("--muon-scaling", answer.muon, choice<MuonScaling>(),
-                                   "PyTorch's adjust_lr_fn, which decides how Muon's rate follows "
-                                   "the width. Default: match_rms_adamw."),
-                            derived});
+         section(
+             "Output",
+             {option("--optimizer", answer.named_optimizer, choice<Optimizer>(), optimizer_help),
+              option("--muon-scaling", answer.muon, choice<MuonScaling>(),
+                     "PyTorch's adjust_lr_fn, which decides how Muon's learning rate follows "
+                     "the width. Default: match_rms_adamw."),
+              derived});
 }
 
 struct CalcHandler {
@@ -63,7 +64,8 @@ struct CalcHandler {
 
   Report run(Arguments& arguments) const {
     if (arguments.has("--width") && !answer.widths)
-      throw InputError("--width changes nothing without a base. Add --base-width, or use plan.");
+      throw InputError(
+          "--width changes nothing without a base width. Add --base-width, or use plan.");
     Draft draft = answer_report(answer, explains);
     std::vector<std::string> warnings;
     if (answer.mup && answer.optimizer() == Optimizer::lamb) {
@@ -144,7 +146,7 @@ struct PlanHandler {
   Plan plan{};
 
   Table table() {
-    return answer_settings(plan.answer, "Whose multipliers a base gives.") +
+    return answer_settings(plan.answer, "Whose multipliers a base depth or width gives.") +
            size_settings(plan.shapes, plan.answer.model)
                .without({"--positions", "--qk-norm", "--biases"}) +
            section("Output",
@@ -162,6 +164,11 @@ struct PlanHandler {
       return !is_feed_forward(tensor.matrix.role) && arguments.config_says("state_space") &&
              !given_size(arguments, "heads", tensor.side);
     });
+    std::set<std::string> left_out;
+    for (const Flag& flag : table().flags()) left_out.insert(flag.name);
+    for (const Flag& flag : audit_command().flags) left_out.erase(flag.name);
+    left_out.insert({"--json", "--base-init", "--base-width"});
+    plan.audit_words = arguments.words_without(left_out);
     Draft draft = plan_report(plan);
     draft.json["warnings"] =
         warn_about(arguments, answer.model, answer.recipe, plan_warnings(arguments, plan));

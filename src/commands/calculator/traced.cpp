@@ -90,8 +90,7 @@ struct ModelPlanHandler {
     if (const std::string more =
             arguments.words_without({"--scheme", "--optimizer", "--muon-scaling", "--applied"});
         !more.empty())
-      throw InputError("the base settles the sizes and the initial values. Leave out" +
-                       printable(more) + '.');
+      throw InputError("the base settles the sizes and the initial values. Leave out" + more + '.');
     rule.scheme = arguments.has("--scheme") ? load_scheme(*arguments.text("--scheme"))
                                             : default_transfer_scheme(seen);
     if (rule.scheme && is_plain_pre_norm(*rule.scheme)) rule.scheme.reset();
@@ -100,14 +99,18 @@ struct ModelPlanHandler {
 
   /// The observation is of the model itself.
   Transfer from_sizes(Arguments& arguments, const Observation& seen, Recipe& recipe) {
-    if (!seen.model) make_plan(seen, recipe, rule.optimizer, {});  // It refuses, and says why.
+    if (!seen.model) make_plan(seen, recipe, rule.optimizer);  // It refuses, and says why.
     recipe = recipe_for(arguments, *seen.model);
     const double ratio = static_cast<double>(seen.stacks.back().width) /
                          static_cast<double>(recipe.base_width.value_or(seen.stacks.back().width));
     if (recipe.scheme.name == "own")
       return {transfer(seen, recipe.base.value_or(*seen.model), ratio, rule), *seen.model};
     rule.scheme = recipe.scheme;
-    ModelPlan plan = make_plan(seen, recipe, rule.optimizer, base.value_or(BaseInit{}));
+    if (base.value_or(BaseInit{}) != BaseInit{})
+      arguments.say("note",
+                    "base_init names what your own code draws. The plan replaces those values, so "
+                    "its numbers are the same without it.");
+    ModelPlan plan = make_plan(seen, recipe, rule.optimizer);
     widen(plan, seen, ratio, rule);
     return {plan, *seen.model};
   }

@@ -42,6 +42,8 @@ struct Plan {
   PerSide<Shape> shapes{};
   std::vector<PlannedTensor> tensors{};
   std::optional<BaseInit> base{};
+  /// The flags that make `audit` expect these numbers.
+  std::string audit_words{};
 
   /// What turns a matrix drawn from the base into the planned one.
   [[nodiscard]] double factor(const PlannedTensor& tensor) const {

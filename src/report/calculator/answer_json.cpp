@@ -6,6 +6,9 @@
 namespace deepnorm {
 namespace {
 
+/// The aim is 1. The paper's rounding gives 1.012, and the slack of `check` on α and β 4% more.
+constexpr double greatest_bound = 1.06;
+
 Json multipliers_json(const std::vector<Multiplier>& lines,
                       double Multiplier::*field = &Multiplier::value) {
   Json json = Json::object();
@@ -27,6 +30,7 @@ Json stack_json(const Answer& answer, Side side) {
                {"alpha", own.alpha},
                {"beta", own.beta()},
                {"bound", own.bound},
+               {"within_bound", own.bound && *own.bound <= greatest_bound},
                {"pattern", pattern_text(stack.pattern)},
                {"branch_multiplier", own.top().branch_multiplier},
                {"layer_power", own.gain_power_from_top},

@@ -16,19 +16,25 @@ namespace {
 constexpr int constant_digits = 7;
 
 std::string constants_table(const Answer& answer) {
-  std::vector<Row> rows{{"stack", "sublayers", "alpha", "beta", "bound"}};
-  for (const Side side : answer.model.sides()) {
-    const StackConstants& own = answer.constants[side];
-    rows.push_back({name_of(side), std::to_string(own.sublayers),
-                    significant(own.alpha, constant_digits),
-                    significant(own.beta(), constant_digits),
-                    own.bound ? significant(*own.bound, 4) : "none"});
-    if (answer.scales_branch()) {
-      rows.back().push_back(significant(own.top().branch_multiplier, constant_digits));
-    }
-  }
+  const std::vector<Side> sides = answer.model.sides();
+  const bool has_bound = std::any_of(sides.begin(), sides.end(), [&](Side side) {
+    return answer.constants[side].bound.has_value();
+  });
+  std::vector<Row> rows{{"stack", "sublayers", "alpha", "beta"}};
   if (answer.scales_branch()) rows.front().emplace_back("branch");
-  return table_text(rows, "lr");
+  if (has_bound) rows.front().emplace_back("update limit");
+  for (const Side side : sides) {
+    const StackConstants& own = answer.constants[side];
+    Row& row = rows.emplace_back(Row{name_of(side), std::to_string(own.sublayers),
+                                     significant(own.alpha, constant_digits),
+                                     significant(own.beta(), constant_digits)});
+    if (answer.scales_branch())
+      row.push_back(significant(own.top().branch_multiplier, constant_digits));
+    if (has_bound) row.push_back(own.bound ? significant(*own.bound, 4) : "none");
+  }
+  return table_text(rows, "lr") + (has_bound ? "\nThe limit is the paper's bound on an SGD update "
+                                               "per unit of learning rate. The aim is about 1.\n"
+                                             : "");
 }
 
 /// A role's gain in words: "1", "beta", or its value in each stack.
@@ -102,19 +108,19 @@ std::string growth_text(const Answer& answer) {
     rows.push_back({tensors[trained], fmt::format("{:.3g}", slope),
                     slope > 0   ? "grows"
                     : slope < 0 ? "shrinks"
-                                : "bounded"});
+                                : "stays level"});
   }
   std::string text =
-      fmt::format("\nUnder {}{}, a step's effect goes as depth^slope:\n{}", optimizer,
+      fmt::format("\nUnder {}{}, a step's update goes as depth^slope:\n{}", optimizer,
                   answer.recipe.base ? " with these multipliers" : "", table_text(rows, "lrl"));
   if (divides_by_base(answer.recipe))
-    text += "That is at great depth. Near the base it can still grow, as Pre-LN's does.\n";
+    text += "That is at great depth. Near the base depth it can still grow, as Pre-LN's does.\n";
   if ((*growth.slope)[Trained::all] <= 0) return text;
   return text + (bound_covers(answer.recipe.scheme)
-                     ? "To bound it, add --base-layers L, a depth at which your learning rate "
+                     ? "To keep it level, add --base-layers L, a depth at which your learning rate "
                        "works with this "
                        "scheme.\n"
-                     : "For a pre-norm stack with a bounded step, see --scheme completep.\n");
+                     : "For a pre-norm stack whose update stays level, see --scheme completep.\n");
 }
 
 /// One column for each stack, then the group's tensors.
@@ -168,8 +174,9 @@ std::string outside_layers_text(const Answer& answer) {
                   ends.embedding_lr[answer.optimizer()], ends.head_lr[answer.optimizer()]);
   if (has_relative_depth(answer.recipe.scheme)) {
     text += fmt::format(
-        " Draw that head at {0:.5g} times the base's deviation, or if it is tied, multiply the "
-        "base's logits by {0:.5g}.",
+        " Draw that head at {0:.5g} times the tuned model's deviation, or if it is tied, multiply "
+        "the "
+        "tuned model's logits by {0:.5g}.",
         ends.head_gain * ends.head_gain);
   }
   return text +
@@ -221,11 +228,11 @@ std::string optimizer_text(const Answer& answer) {
   if (answer.mup) text += mup_text(answer);
   if (answer.named_optimizer || recipe.base) text += growth_text(answer);
   if (!answer.named_optimizer && (answer.has_multipliers() || answer.mup)) {
-    text += "These rates assume SGD. With Adam, add --optimizer adam.\n";
+    text += "These learning rates assume SGD. With Adam, add --optimizer adam.\n";
   } else if (!answer.named_optimizer && bound_covers(recipe.scheme) &&
              !recipe.has_fixed_constants()) {
     text +=
-        "The bound assumes SGD on the matrices. With Adam, add --optimizer adam --base-layers L.\n";
+        "The limit assumes SGD on the matrices. With Adam, add --optimizer adam --base-layers L.\n";
   }
   return text;
 }

@@ -22,7 +22,7 @@ std::string names_text(const std::vector<std::string>& names, std::size_t most) 
 
 std::string roles_text(const WeightAudit& audit) {
   std::vector<Row> rows{
-      {"stack", "role", "out x in", "count", "std", "base", "gain", "expected", "within", ""}};
+      {"stack", "role", "out x in", "count", "std", "drawn as", "gain", "expected", "within", ""}};
   for (const AuditedRole& role : audit.roles) {
     rows.push_back({name_of(role.side), role.name,
                     fmt::format("{} x {}", role.matrix.rows, role.matrix.columns),
@@ -154,7 +154,8 @@ std::string audit_text(const WeightAudit& audit) {
   const std::set<std::string> unplaced(audit.unplaced.begin(), audit.unplaced.end());
   std::vector<std::string> rest = audit.unchecked;
   std::erase_if(rest, [&](const std::string& name) { return unplaced.contains(name); });
-  if (!rest.empty()) text += "\n  Read, but could not be judged:\n" + names_text(rest, 6);
+  if (!rest.empty() && !audit.looks_trained)
+    text += "\n  Read, but could not be judged:\n" + names_text(rest, 6);
   text += '\n';
   for (const std::string& note : audit.notes) text += wrapped("Note: " + note, 6);
   return text;

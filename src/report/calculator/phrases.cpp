@@ -10,8 +10,10 @@ Phrase forward_fault(const char* cause, const std::string& text) {
 }
 
 Phrase gain_fault(const char* cause, const std::string& why) {
-  return {"The gain of {0} is {2:.3g} on the base {1}: {3:.3g} times the expected {4:.4g}." + why,
-          cause};
+  return {
+      "The gain of {0} is {2:.3g} on the initialization {1}: {3:.3g} times the expected {4:.4g}." +
+          why,
+      cause};
 }
 
 Phrase bad_draw(const char* cause, const char* text) {
@@ -38,7 +40,7 @@ Phrase line_to_write(const std::string& why, const std::string& otherwise = "") 
 Phrase rate_fault(const std::string& start) {
   return {start + " {0} is {1:.4g}, where {2:.4g} times {3:.4g} is {4:.4g}.", "wrong_rate",
           "Build the optimizer with deepnorm.torch.optimizer, from the same plan. If the "
-          "embeddings have a rate of their own, give lr."};
+          "embeddings have a learning rate of their own, give lr."};
 }
 
 }  // namespace
@@ -294,7 +296,9 @@ Phrase phrase_of(Topic topic) {
       return {
           "The matrices have too few values to tell one gain from another. Use a greater width."};
     case looks_trained:
-      return {"The weights look trained, and training changes their scale. {fresh}"};
+      return {
+          "The weights look trained, and training changes their scale, so they were checked only "
+          "for NaN and infinity. {fresh}"};
     case not_scaled: return gain_fault("not_scaled", "");
     case query_key_scaled:
       return gain_fault("query_key_scaled", " Query and key are scaled by beta, but stay at 1.");
@@ -309,14 +313,14 @@ Phrase phrase_of(Topic topic) {
           "all experts together. That gives {0} a smaller std than the plan's.",
           "fused_shape", "Draw each slice by its own shape, with the std that {planner} gives."};
     case unscaled_at_any_depth:
-      return {"The gain of {0} is 1 on the base {1}: beta is not applied.", "not_scaled",
+      return {"The gain of {0} is 1 on the initialization {1}: beta is not applied.", "not_scaled",
               "Draw them again as {planner} says for the model's real depth."};
     case scattered:
       return {"Some matrices ({0}) are each off by a factor of their own.", "wrong_gain"};
     case other_base:
       return {
-          "The gain of {0} is right, but on the base {1} instead of Xavier, so the bound's "
-          "constant is not the paper's.",
+          "The gain of {0} is right, but on the initialization {1} instead of Xavier, so the "
+          "weights' size is not the paper's.",
           "other_base", "Draw them again as {planner} says."};
     case is_unscaled: return {"Beta is not applied."};
     case value_unscaled: return {"The value slice of the fused QKV matrix is left unscaled."};
@@ -337,13 +341,15 @@ Phrase phrase_of(Topic topic) {
           "Draw all the stack's matrices again, query and key too, with the std that {planner} "
           "gives."};
     case redraw_slices: return {"Draw each slice of a fused matrix on its own."};
-    case keep_base: return {"Or keep this base, and multiply these by {0:.3g}."};
-    case name_base: return {"If the base is another, name it with {base_init}."};
+    case keep_base: return {"Or keep this initialization, and multiply these by {0:.3g}."};
+    case name_base:
+      return {"If your code draws from another initialization, name it with {base_init}."};
     case give_pattern:
       return {
           "Draw them again as {planner} says. Give it --config or --pattern, since beta depends on "
           "whether the branches run in parallel."};
-    case fused_base: return {"That base takes Xavier of the fused shape of query, key and value."};
+    case fused_base:
+      return {"That initialization takes Xavier of the fused shape of query, key and value."};
     case only_strict:
       return {"In the {2}: " + phrase_of(other_base).text + " {strict} fails this."};
 
@@ -389,7 +395,8 @@ Phrase phrase_of(Topic topic) {
     case unknown_optimizer:
       return {
           "{0} does not step as SGD, Adam, LAMB or Muon does, or would not step on its own, so "
-          "there is no rule for its rates. If one of theirs holds, give that as steps_like."};
+          "there is no rule for its learning rates. If one of theirs holds, give that as "
+          "steps_like."};
     case other_optimizer:
       return {"The optimizer steps as {0} does, and the plan was made for {1}.", "wrong_rate",
               "Make the plan with optimizer='{2}'."};

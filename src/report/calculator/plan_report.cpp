@@ -31,7 +31,7 @@ std::vector<std::pair<std::string, std::string>> advice(const Plan& plan) {
   const bool post_norm = plan.answer.recipe.scheme.norm_sites.sum;
   return {
       {"weights",
-       "Draw them again, each layer on its own, rather than scale them: frameworks mix their base "
+       "Draw them again, each layer on its own, rather than scale them: frameworks mix their "
        "initializations. Give every expert its role's numbers."},
       {"biases", "Set them to 0."},
       {"norms", "Set the gains to 1, and any shifts to 0."},
@@ -154,7 +154,8 @@ std::string plan_text(const Plan& plan) {
   }
   const std::string rates = optimizer_text(plan.answer);
   text += rates + (rates.starts_with('\n') ? "\n" : "");
-  return text + "Then check the saved weights: deepnorm-calc audit model.safetensors\n";
+  return text + "Then check the saved weights:\n  deepnorm-calc audit model.safetensors" +
+         plan.audit_words + '\n';
 }
 
 }  // namespace

@@ -29,7 +29,7 @@ std::string filled(const std::string& pattern, const std::vector<Fact>& facts, D
   };
   add("strict", "--strict", "strict=True");
   add("base_init", "--base-init", "base_init");
-  add("planner", "deepnorm-calc plan", "deepnorm.torch.plan");
+  add("planner", "deepnorm-calc plan, with the same model and scheme,", "deepnorm.torch.plan");
   add("fresh", "Save them before the first step.",
       "To audit the rest of a resumed run, give weights=False.");
   add("leave_out", " If your code scales it down, ignore it with --names.", "");

@@ -24,12 +24,12 @@ std::string doubt_text(const LadderDoubt& doubt, RateSource source) {
   const auto [from, to] = doubt.depths;
   switch (doubt.kind) {
     case LadderDoubt::Kind::not_finite:
-      return fmt::format("A rate is not finite at {}.{}", layers,
+      return fmt::format("An update is not finite at {}.{}", layers,
                          doubt.value > 0 ? " Lower --lr, or leave it out." : "");
     case LadderDoubt::Kind::collapsed:
       return fmt::format(
           "The {}'s tokens have collapsed at {}: their similarity is {:.3f}. The lower layers' "
-          "gradients vanish in such a stack, so its rate says little.{}",
+          "gradients vanish in such a stack, so its update says little.{}",
           stack, layers, doubt.value, is_simulated ? " Try train." : "");
     case LadderDoubt::Kind::muted:
       return fmt::format(
@@ -37,7 +37,7 @@ std::string doubt_text(const LadderDoubt& doubt, RateSource source) {
           "not learn{}",
           layers, stack, doubt.value,
           is_simulated ? ". Lower alpha, or raise the branch multiplier."
-                       : ", and the rate is that of the tensors outside it.");
+                       : ", and the update is that of the tensors outside it.");
     case LadderDoubt::Kind::drowned:
       return fmt::format(
           "A step moved the output by {:.2g}, which drowns in float32's rounding. Raise --lr, "
@@ -45,30 +45,36 @@ std::string doubt_text(const LadderDoubt& doubt, RateSource source) {
           doubt.value);
     case LadderDoubt::Kind::unmoved:
       return fmt::format(
-          "At {}, a step did not move the output, so a rate is 0.{}", layers,
+          "At {}, a step did not move the output, so an update is 0.{}", layers,
           is_simulated ? " Use a larger --width, gains above 0, or --precision float64." : "");
     case LadderDoubt::Kind::partly_moved:
       return fmt::format(
           "At {}, the step reached only {:.0f}% of the sublayers. The others are frozen, in no "
-          "group, or cut off from the gradient, so the rate is not that of the whole stack.",
+          "group, or cut off from the gradient, so the update is not that of the whole stack.",
           layers, 100 * doubt.value);
     case LadderDoubt::Kind::gradient_cut:
       return fmt::format(
-          "At {}, the gradient is cut off inside the stack, as by detach or no_grad, so the rate "
+          "At {}, the gradient is cut off inside the stack, as by detach or no_grad, so the update "
           "is not that of the whole stack.",
           layers);
     case LadderDoubt::Kind::unregistered_weights:
       return fmt::format(
           "At {}, the model uses weights that are not among its parameters, as in a plain Python "
-          "list of layers. They never train, so the rate is not that of the whole stack.",
+          "list of layers. They never train, so the update is not that of the whole stack.",
           layers);
     case LadderDoubt::Kind::larger_step_blew_up:
       return fmt::format("At {}, a larger step blew up.", layers);
     case LadderDoubt::Kind::not_smooth:
       return fmt::format(
-          "At {}, a larger step gave {:.2g} times the rate. The output is not smooth in the "
-          "weights, or it is noisy, so the rate is not reliable.",
+          "At {}, a larger step gave {:.2g} times the update per unit of learning rate. The output "
+          "is not smooth in the "
+          "weights, or it is noisy, so the measurement is not reliable.",
           layers, doubt.value);
+    case LadderDoubt::Kind::below_base:
+      return fmt::format(
+          "The fit starts at the base depth, and from there the ladder spans less than {}x. Give "
+          "{} {},{},{},{}.",
+          least_span, depths, from, 2 * from, 4 * from, to);
     case LadderDoubt::Kind::short_span:
       return fmt::format("The ladder spans less than {}x. Add {} up to {} or more.", least_span,
                          depths, to);
@@ -79,7 +85,8 @@ std::string doubt_text(const LadderDoubt& doubt, RateSource source) {
           least_width_span, least_span);
     case LadderDoubt::Kind::saturated:
       return fmt::format(
-          "A step moved the normalized output by {:.2g}, so it is saturated and the rate reads too "
+          "A step moved the normalized output by {:.2g}, so it is saturated and the update reads "
+          "too "
           "low. Lower --lr, or leave it out.",
           doubt.value);
     case LadderDoubt::Kind::undecided:
@@ -98,21 +105,17 @@ std::string doubt_text(const LadderDoubt& doubt, RateSource source) {
           from, to, doubt.value, depths);
     case LadderDoubt::Kind::growing_kind:
       return fmt::format(
-          "The total is flat, but the reach of {} has the slope {:+.2f}, and will lift it in a "
+          "The total is flat, but the update from {} has the slope {:+.2f}, and will lift it in a "
           "larger "
           "model. Scale that kind's learning rate by its multiplier.",
           printable(doubt.tensors), doubt.value);
     case LadderDoubt::Kind::no_similarity:
       return fmt::format(
-          "Token similarity was not measured, so a collapse, which also flattens the rate, is not "
+          "Token similarity was not measured, so a collapse, which also flattens the update, is "
+          "not "
           "ruled out. {}",
           source == RateSource::file ? "Give each point its token_similarity."
                                      : "Run it again, with two tokens or more in a sequence.");
-    case LadderDoubt::Kind::below_base:
-      return fmt::format(
-          "The fit includes depths below the base, where the branches are larger than Pre-LN's. "
-          "For the growth from the base on, give {} {},{},{},{}.",
-          depths, from, 2 * from, 4 * from, to);
     case LadderDoubt::Kind::vanishing:
       return fmt::format(
           "The update vanishes as the model grows, so a large one may barely train.{}",

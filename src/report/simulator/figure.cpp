@@ -49,7 +49,7 @@ Figure figure_of(const JsonField& document) {
                   : is_training ? training_figure(document, training)
                                 : ladder_figure(document, probe);
   if (const auto partial = document.optional("partial"); partial && partial->boolean()) {
-    figure.notes.insert(figure.notes.begin(), "Partial: the run was interrupted.");
+    figure.answer = "Partial: the run was interrupted.";
     for (Plot& plot : figure.plots) plot.title += " (partial)";
   }
   const Simulation& s = is_sweep      ? sweep.training.simulation
@@ -60,7 +60,8 @@ Figure figure_of(const JsonField& document) {
   const Json settings = table.save();
   for (const auto& item : settings.items()) {
     const std::string text = setting_text(item.value());
-    if (!text.empty() && item.key() != "recipes" && item.key() != "caveats")
+    if (!text.empty() && item.key() != "recipes" && item.key() != "caveats" &&
+        item.key() != "text_name_bytes")
       figure.settings.push_back({item.key(), text});
   }
   figure.settings.push_back({"instruction set", document["backend"]["target"].text()});
@@ -70,11 +71,11 @@ Figure figure_of(const JsonField& document) {
   return figure;
 }
 
-std::string task_note(const TrainingSettings& settings) {
+std::string task_note(const TrainingSettings& settings, const JsonField& document) {
   return fmt::format(
       "The task is to {}. A run this small shows whether training is stable, and says little of a "
-      "real model's quality.",
-      task_text(settings));
+      "real model's quality. {}",
+      task_text(settings), text_remarks(settings, read_text_facts(document)));
 }
 
 std::string main_svg(const std::vector<Figure>& figures) {

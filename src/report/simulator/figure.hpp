@@ -14,12 +14,14 @@ namespace deepnorm {
 /// All that a page shows of one saved result. Every string is plain text.
 struct Figure {
   std::string title{};
+  /// What the page opens with. If it is empty, the title says it.
+  std::string answer{};
   std::vector<std::string> notes{};
   /// The main one comes first.
   std::vector<Plot> plots{};
   /// They are panels of one picture.
   bool is_grid = false;
-  /// Each begins with its header.
+  /// Each begins with its header. The first stands beside the main plot.
   std::vector<std::vector<Row>> tables{};
   std::vector<Row> settings{};
   /// The command that gives this result, after any that write its scheme files.
@@ -36,7 +38,7 @@ Figure outside_figure(const JsonField& document);
 Figure training_figure(const JsonField& document, const TrainingSettings& settings);
 Figure sweep_figure(const JsonField& document, const SweepSettings& settings);
 /// What the task was, and how little it says.
-std::string task_note(const TrainingSettings& settings);
+std::string task_note(const TrainingSettings& settings, const JsonField& document);
 
 /// The main plot of one figure, or the panels of several sweeps. Throws InputError for other
 /// figures.

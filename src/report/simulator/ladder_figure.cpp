@@ -52,7 +52,8 @@ std::vector<Point> sizes_in(const JsonField& result, const Simulation* simulatio
     const Model model = simulation != nullptr
                             ? read_depths(point, simulation->model)
                             : Model::decoder_only(point["layers"].whole(1, max_layers));
-    sizes.push_back({model, {}, true, width_at(point)});
+    const auto in_fit = point.optional("in_fit");
+    sizes.push_back({model, {}, !in_fit || in_fit->boolean(), width_at(point)});
   }
   return sizes;
 }
@@ -77,18 +78,19 @@ Figure rates_figure(const JsonField& document, const Simulation* simulation,
   Plot plot{.title = "How far one step moves the output",
             .subtitle = subtitle,
             .x_label = axis == "width" ? axis : layers + (has_widths ? " times width" : ""),
-            .y_label = "rate: rms(output change) / learning rate",
+            .y_label = "update per unit of learning rate",
             .x_is_log = true};
   Figure figure{.title = document["command"].text() + ": " + title};
   std::vector<Row> verdicts{{"scheme", "slope", "95% interval", "predicted", "verdict"}};
-  std::vector<Row> rates{{"scheme", size_heading(has_widths), "rate", "95% interval", "bound ratio",
-                          "token similarity"}};
+  std::vector<Row> rates{
+      {"scheme", size_heading(has_widths), "update", "95% interval", "token similarity"}};
   std::vector<Row> kinds{{"scheme", "kind", "slope", "lr multiplier", "verdict"}};
   for (const JsonField& result : results) {
     std::string name = result["scheme"].text();
     if (simulation != nullptr) name = scheme_label(*simulation, plot.lines.size(), name);
     PlotLine& line = plot.lines.emplace_back(PlotLine{.label = name});
     std::vector<Rung> fitted;
+    std::vector<Point> in_fit;
     const std::vector<Point> sizes = sizes_in(result, simulation);
     for (const JsonField& point : items_at(result, "points")) {
       const Point& own = sizes[line.points.size()];
@@ -98,19 +100,20 @@ Figure rates_figure(const JsonField& document, const Simulation* simulation,
       const Interval interval = interval_at(point, "rate_ci");
       line.points.push_back({x, rate, interval.low, interval.high});
       rates.push_back({name, size_text(own.model, own.width, has_widths), cell_text(rate),
-                       interval_cell(interval), cell_text(number_at(point, "bound_ratio")),
-                       cell_text(number_at(point, "token_similarity"))});
-      const auto in_fit = point.optional("in_fit");
+                       interval_cell(interval), cell_text(number_at(point, "token_similarity"))});
+      if (own.in_fit) in_fit.push_back(own);
       const auto trials =
           static_cast<double>(std::max<std::size_t>(1, items_at(point, "trials").size()));
-      if (rate > 0 && (!in_fit || in_fit->boolean()))
-        fitted.push_back({x, own.size(), rate, trials});
+      if (rate > 0 && own.in_fit) fitted.push_back({x, own.size(), rate, trials});
     }
     add_kinds(result, name, kinds);
     if (const auto note = result.optional("note"))
       figure.notes.push_back(name + ": " + note->text());
     const std::optional<JsonField> verdict = result.optional("verdict");
     if (!verdict) continue;
+    if (verdicts.size() == 1)
+      figure.answer = verdict->text() + ": " +
+                      verdict_text(result["scheme"].text(), verdict->choice<Verdict>(), in_fit);
     const double slope = number_at(result, "slope");
     if (!std::isnan(slope)) line.fit = fitted_line(fitted, slope);
     line.label +=
@@ -120,9 +123,15 @@ Figure rates_figure(const JsonField& document, const Simulation* simulation,
                         cell_text(number_at(result, "predicted_slope")), verdict->text()});
   }
   figure.plots = {plot};
-  if (verdicts.size() > 1) figure.tables.push_back(verdicts);
-  if (kinds.size() > 1) figure.tables.push_back(kinds);
+  if (verdicts.size() > 1) {
+    figure.tables.push_back(verdicts);
+    figure.notes.push_back(
+        fmt::format("The update is rms(output change) / lr, and goes as ({})^slope. A slope under "
+                    "{} is level, and gets the verdict bounded.",
+                    axis, slope_threshold));
+  }
   figure.tables.push_back(rates);
+  if (kinds.size() > 1) figure.tables.push_back(kinds);
   return figure;
 }
 
@@ -136,19 +145,14 @@ Figure ladder_figure(const JsonField& document, const ProbeSettings& settings) {
       fmt::format("{}{}; {}{}", title.substr(0, title.find(',')),
                   settings.widths.empty() ? fmt::format(", width {}", simulation.shape.width) : "",
                   step_text(simulation), settings.trials > 1 ? "; 95% intervals" : ""));
-  figure.notes.push_back(fmt::format(
-      "This covers only the first step of {}. A slope under {} counts as bounded, unless the token "
-      "similarity is over {}. The bound ratio is the rate over the paper's bound.",
-      step_text(simulation), slope_threshold, collapse_threshold));
+  figure.notes.push_back(
+      fmt::format("This covers only the first step of {}.", step_text(simulation)));
   return figure;
 }
 
 Figure outside_figure(const JsonField& document) {
   Figure figure =
-      rates_figure(document, nullptr, "rates of your own model", document["about"].text());
-  figure.notes.push_back(
-      fmt::format("A slope under {} counts as bounded, unless the token similarity is over {}.",
-                  slope_threshold, collapse_threshold));
+      rates_figure(document, nullptr, "updates of your own model", document["about"].text());
   figure.settings = {{"source", document["source"].text()},
                      {"version", document["version"].text()}};
   return figure;

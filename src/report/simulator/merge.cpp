@@ -90,6 +90,7 @@ Json identity_of(const ProbeResult& plan) { return probe_json(plan)["settings"];
 /// Machines may keep one text under different paths.
 Json identity_of(const SweepResult& plan) {
   Json identity = sweep_json(plan)["settings"];
+  identity.erase("text_name_bytes");
   identity["text"] = plan.text ? Json(plan.text->fingerprint) : Json();
   return identity;
 }

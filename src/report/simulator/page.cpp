@@ -40,15 +40,16 @@ std::string table_html(const std::vector<Row>& rows) {
 }
 
 std::string section_html(const Figure& figure) {
-  std::string html = fmt::format("<section>\n<h1>{}</h1>\n", escaped(figure.title));
-  for (const std::string& note : figure.notes) html += fmt::format("<p>{}</p>\n", escaped(note));
-  html += "<div class=\"row\">\n";
-  if (figure.is_grid) {
-    html += grid_svg(figure.plots);
-  } else {
-    for (const Plot& plot : figure.plots) html += plot_svg(plot);
-  }
-  for (const std::vector<Row>& table : figure.tables) html += table_html(table);
+  const auto paragraph = [](const std::string& text) { return "<p>" + escaped(text) + "</p>\n"; };
+  const bool has_answer = !figure.answer.empty();
+  std::string html = fmt::format("<section>\n<h1>{}</h1>\n{}<div class=\"row\">\n",
+                                 escaped(has_answer ? figure.answer : figure.title),
+                                 has_answer ? paragraph(figure.title) : "");
+  html += main_svg({figure}) + table_html(figure.tables.front()) + "</div>\n";
+  html += join(figure.notes, "", paragraph) + "<div class=\"row\">\n";
+  for (std::size_t i = 1; i < figure.plots.size() && !figure.is_grid; ++i)
+    html += plot_svg(figure.plots[i]);
+  for (std::size_t i = 1; i < figure.tables.size(); ++i) html += table_html(figure.tables[i]);
   html += "</div>\n<h2>Settings</h2>\n<dl>\n";
   for (const Row& row : figure.settings) {
     html += fmt::format("<div><dt>{}</dt> <dd>{}</dd></div>\n", escaped(row[0]), escaped(row[1]));

@@ -7,6 +7,7 @@
 #include "experiment/ladder.hpp"
 #include "experiment/verdict.hpp"
 #include "report/simulator/reports.hpp"
+#include "settings/settings.hpp"
 #include "support/numbers.hpp"
 #include "support/table.hpp"
 #include "support/text.hpp"
@@ -14,6 +15,9 @@
 
 namespace deepnorm {
 namespace {
+
+constexpr const char* update_heading =
+    "The update per unit of learning rate, rms(output change) / lr,";
 
 std::string rate_cell(const Point& point) {
   if (!point.complete()) return "-";
@@ -40,42 +44,43 @@ std::string rates_tables(const ProbeResult& result) {
   constexpr std::size_t abreast = 3;
   const std::vector<Series>& all = result.series;
   const bool has_widths = !result.settings.widths.empty();
+  bool has_marks = false;
   std::string text;
   for (std::size_t first = 0; first < all.size(); first += abreast) {
     std::vector<Row> rows{{size_heading(has_widths)}};
-    for (const Point& point : all.front().points) {
-      const bool is_marked = result.is_verification && !point.in_fit;
-      rows.push_back({(is_marked ? "(not in the fit) " : "") +
-                      size_text(point.model, point.width, has_widths)});
-    }
+    for (const Point& point : all.front().points)
+      rows.push_back({size_text(point.model, point.width, has_widths)});
     for (std::size_t i = first; i < std::min(all.size(), first + abreast); ++i) {
       rows.front().push_back(all[i].recipe.scheme.name);
-      const bool shows_ratio = !result.is_verification && all.size() == 1;
-      if (shows_ratio) rows.front().insert(rows.front().end(), {"bound ratio", "token similarity"});
       auto row = rows.begin();
       for (const Point& point : all[i].points) {
-        (++row)->push_back(rate_cell(point));
-        const auto ratio = point.complete() ? point.bound_ratio() : std::nullopt;
-        if (shows_ratio)
-          row->insert(row->end(), {ratio ? significant(*ratio, 3) : "-", similarity_cell({point})});
+        const bool is_marked = result.is_verification && !point.in_fit;
+        has_marks = has_marks || is_marked;
+        (++row)->push_back(rate_cell(point) + (is_marked ? " *" : ""));
       }
     }
     text += '\n' + table_text(rows, "rl");
   }
-  return text;
+  return text + (has_marks ? "  * Below the ladder's start, and so not in the fit.\n" : "");
 }
 
-/// The least and the greatest over the depths.
-std::string ratio_cell(const Series& series) {
-  std::vector<double> ratios;
-  for (const Point& point : series.points) {
-    if (point.complete() && point.bound_ratio()) ratios.push_back(*point.bound_ratio());
+/// For measure. Each share is the least and the greatest over the depths.
+std::string signs_table(const ProbeResult& result) {
+  std::vector<Row> rows{{"scheme", "token similarity"}};
+  for (const Series& series : result.series) {
+    Row& row = rows.emplace_back(Row{series.recipe.scheme.name, similarity_cell(series.points)});
+    std::vector<double> ratios;
+    for (const Point& point : series.points) {
+      if (point.bound_ratio()) ratios.push_back(*point.bound_ratio());
+    }
+    if (ratios.empty()) continue;
+    const auto [least, greatest] = std::minmax_element(ratios.begin(), ratios.end());
+    const std::string low = significant(*least, 2);
+    const std::string high = significant(*greatest, 2);
+    row.push_back(low == high ? low : low + " to " + high);
+    rows.front().resize(row.size(), "update / the paper's limit");
   }
-  if (ratios.empty()) return "-";
-  const auto [least, greatest] = std::minmax_element(ratios.begin(), ratios.end());
-  const std::string low = significant(*least, 2);
-  const std::string high = significant(*greatest, 2);
-  return low == high ? low : low + " to " + high;
+  return '\n' + table_text(rows, "l");
 }
 
 /// Of a Judgement or a KindReach.
@@ -90,9 +95,20 @@ std::string verdict_cell(Verdict verdict) {
   return toned(name_of(verdict), tones[verdict]);
 }
 
+/// The first line of a verification, and any reasons for it.
+std::string answer_line(const Series& series, const std::string& note) {
+  std::vector<Point> fitted = series.points;
+  std::erase_if(fitted, [](const Point& point) { return !point.in_fit; });
+  const Verdict verdict = series.judgement.value().verdict;
+  return wrapped(verdict_cell(verdict) + ": " +
+                     verdict_text(series.recipe.scheme.name, verdict, fitted),
+                 2) +
+         (note.empty() ? "" : wrapped("  " + note, 2));
+}
+
 std::string kinds_table(const Series& series) {
   if (series.kinds.empty()) return {};
-  std::vector<Row> rows{{"kind", "last reach", "slope", "lr multiplier", "verdict"}};
+  std::vector<Row> rows{{"kind", "update", "slope", "lr multiplier", "verdict"}};
   const auto cell = [](double value) { return value >= 0 ? significant(value, 3) : "-"; };
   for (const KindReach& kind : series.kinds) {
     rows.push_back({printable(kind.name), cell(kind.reach.back()), slope_cell(kind),
@@ -100,31 +116,31 @@ std::string kinds_table(const Series& series) {
                     kind.verdict ? verdict_cell(*kind.verdict) : "-"});
   }
   return '\n' +
-         wrapped(fmt::format("In {}, a kind's reach is the rate when only that kind steps. Its "
-                             "multiplier would give the largest model the reach of the smallest:",
-                             printable(series.recipe.scheme.name))) +
+         wrapped(fmt::format(
+             "In {}, the largest model's update when only one kind of tensor steps, and "
+             "the multiplier that would make it the smallest model's:",
+             printable(series.recipe.scheme.name))) +
          '\n' + table_text(rows, "lrlrl");
 }
 
 std::string verdict_table(const ProbeResult& result) {
-  std::vector<Row> rows{
-      {"scheme", "slope", "predicted", "bound ratio", "token similarity", "verdict"}};
+  std::vector<Row> rows{{"scheme", "slope", "predicted", "token similarity", "verdict"}};
   std::string notes;
   for (const Series& series : result.series) {
     const Judgement& j = series.judgement.value();
     const std::optional<double> predicted = predicted_slope(result, series);
     rows.push_back({series.recipe.scheme.name, slope_cell(j),
-                    predicted ? fmt::format("{:.3g}", *predicted) : "-", ratio_cell(series),
+                    predicted ? fmt::format("{:.3g}", *predicted) : "-",
                     similarity_cell(series.points), verdict_cell(j.verdict)});
-    if (!j.doubts.empty())
+    if (!j.doubts.empty() && &series != &result.series.front())
       notes +=
           wrapped(series.recipe.scheme.name + ": " + note_text(j.doubts, RateSource::simulator), 2);
   }
   return fmt::format(
-      "\nThe slope of log(rate) against log({}). Under {} counts as bounded, unless the "
-      "tokens\nhave collapsed to a similarity over {}:\n\n{}\n{}",
-      axis_text(result.series.front().points), slope_threshold, collapse_threshold,
-      table_text(rows, "l") + kinds_table(result.series.front()), notes);
+      "\nThe update goes as ({})^slope. A slope under {} is level, and gets the verdict "
+      "bounded:\n\n{}{}",
+      axis_text(result.series.front().points), slope_threshold, table_text(rows, "l"),
+      notes.empty() ? "" : '\n' + notes);
 }
 
 std::string remedy_for_growth(const ProbeResult& result) {
@@ -135,7 +151,7 @@ std::string remedy_for_growth(const ProbeResult& result) {
   const bool deepens = points.front().model != points.back().model;
   if (widens && !recipe.base_width && takes_base_depth(recipe.scheme)) {
     return wrapped(fmt::format(
-        "To bound it, scale the learning rates from a model at which yours works, as with "
+        "To keep it level, scale the learning rates from a model at which yours works, as with "
         "--base-width {}{}.",
         points.front().width,
         deepens && !recipe.base ? fmt::format(" --base-layers {}", points.front().model.depth())
@@ -147,36 +163,48 @@ std::string remedy_for_growth(const ProbeResult& result) {
   if (!result.series.front().judgement->slope || (recipe.base && !needs_deepnorm)) return {};
   if (!recipe.scheme.norm_sites.sum && !has_relative_depth(recipe.scheme)) {
     return wrapped(
-        "To bound it, use --scheme completep, which keeps a pre-norm stack, or use --scheme "
+        "To keep it level, use --scheme completep, which keeps a pre-norm stack, or use --scheme "
         "deepnorm, and scale the learning rates with --base-layers L, a depth at which yours "
         "works with DeepNorm.");
   }
   if (has_relative_depth(recipe.scheme)) return {};
   const auto deepnorms = predict_growth(s.model, {}, s.optimizer).slope;
   if (needs_deepnorm && (recipe.base || (deepnorms && (*deepnorms)[s.trained] <= 0))) {
-    return "To bound it, use --scheme deepnorm.\n";
+    return "To keep it level, use --scheme deepnorm.\n";
   }
+  Model model = s.model;
+  Recipe scaled = recipe;
+  if (needs_deepnorm) scaled.scheme = scheme_named("deepnorm");
+  scaled.base = std::find_if(points.begin(), points.end(), std::mem_fn(&Point::in_fit))->model;
+  const Script script = (model_settings(model) + recipe_settings(scaled, model, Rates::used))
+                            .reproduce("deepnorm-calc");
   return wrapped(fmt::format(
-      "To bound it, {}scale the learning rates with --base-layers L, a depth at which yours works "
-      "with the same scheme, such as --base-layers 6. deepnorm-calc --optimizer {} gives the "
-      "multipliers for it.",
-      needs_deepnorm ? "use --scheme deepnorm, and " : "", name_of(s.optimizer)));
+             "To keep it level, {}scale the learning rates with --base-layers L, a depth at which "
+             "yours works with the same scheme. This gives the multipliers from {}:",
+             needs_deepnorm ? "use --scheme deepnorm, and " : "", layers_text(*scaled.base))) +
+         fmt::format("  {}{} --optimizer {}\n", join(script, "\n  "),
+                     scaled.base_width
+                         ? fmt::format(" --width {}", s.narrowed_from.value_or(s.shape.width))
+                         : "",
+                     name_of(s.optimizer));
 }
 
 std::string coverage_text(const Simulation& s) {
   const bool is_papers = s.optimizer == Optimizer::sgd && s.trained == Trained::matrices;
   return fmt::format("This covers only the first step of {}{}.\n", step_text(s),
                      is_papers ? ". For Adam: --optimizer adam --train all" : "") +
+         (s.optimizer == Optimizer::muon ? "Muon is scaled here as PyTorch's match_rms_adamw.\n"
+                                         : "") +
          (s.narrowed_from ? wrapped(narrowing_text(s, false)) : "");
 }
 
 /// For a run like real training, whose reader may be after a learning rate.
 std::string learning_rate_text(const Simulation& s) {
-  if (s.trained != Trained::all) return {};
-  return wrapped(fmt::format(
+  if (s.trained != Trained::all || s.recipes.front().base || s.recipes.front().base_width)
+    return {};
+  return wrapped(
       "For a learning rate, sweep a small model, and carry its best one over with --base-width and "
-      "--base-layers.{}",
-      s.optimizer == Optimizer::muon ? " Muon is scaled here as PyTorch's match_rms_adamw." : ""));
+      "--base-layers.");
 }
 
 /// measure has no verdict to carry these doubts.
@@ -196,52 +224,56 @@ std::string doubts_text(const ProbeResult& result) {
 std::string outside_text(const OutsideRates& rates, const std::string& note) {
   const Series& series = rates.series;
   const bool has_widths = series.points.front().width > 0;
-  std::vector<Row> rows{{size_heading(has_widths), "trials", "rate", "token similarity"}};
+  std::vector<Row> rows{{size_heading(has_widths), "trials", "update", "token similarity"}};
   for (const Point& point : series.points) {
     rows.push_back({size_text(point.model, point.width, has_widths),
                     std::to_string(point.trials.size()), rate_cell(point),
                     similarity_cell({point})});
   }
-  std::string text = wrapped(printable(series.recipe.scheme.name +
-                                       (rates.about.empty() ? "" : ": " + rates.about))) +
-                     "\nThe rate, rms(output change) / lr, of one step:\n\n" +
-                     table_text(rows, "rrl") + kinds_table(series);
-  if (const std::optional<Judgement>& j = series.judgement) {
-    text += fmt::format(
-        "\n{}: the slope of log(rate) against log({}) is {}. Under {} counts as bounded.\n",
-        verdict_cell(j->verdict), axis_text(series.points), slope_cell(*j), slope_threshold);
-  }
-  return text + (note.empty() ? "" : wrapped(note));
+  const std::optional<Judgement>& j = series.judgement;
+  return fmt::format(
+      "{}{}\n{} of one step:\n\n{}{}{}",
+      j ? answer_line(series, note)
+        : wrapped(printable(series.recipe.scheme.name) + (note.empty() ? "" : ": " + note)),
+      rates.about.empty() ? "" : wrapped(printable(rates.about)), update_heading,
+      table_text(rows, "rrl"),
+      j ? '\n' + wrapped(fmt::format(
+                     "The update goes as ({})^slope, with the slope {}. Under {} is level.",
+                     axis_text(series.points), slope_cell(*j), slope_threshold))
+        : "",
+      kinds_table(series));
 }
 
 std::string probe_text(const ProbeResult& result) {
   const ProbeSettings& settings = result.settings;
   const Simulation& simulation = settings.simulation;
-  std::string text = fmt::format(
-      "{}; {}, seed {}, {}\n{}\n{}\nThe rate, rms(output change) / lr, of one step of {} {}{}:\n{}",
-      title_of(simulation.model), counted(settings.trials, "trial"), simulation.seed,
-      backend_text(result.backend, result.precision), shape_text(simulation),
-      particulars_text(simulation), title_of(simulation.optimizer),
-      settings.learning_rate ? fmt::format("at lr {:g}", *settings.learning_rate) : "as lr -> 0",
-      settings.trials > 1 ? ", with 95% intervals" : "", rates_tables(result));
+  const std::string about = fmt::format("{}; {}, seed {}, {}\n{}\n{}", title_of(simulation.model),
+                                        counted(settings.trials, "trial"), simulation.seed,
+                                        backend_text(result.backend, result.precision),
+                                        shape_text(simulation), particulars_text(simulation));
+  const std::string updates =
+      '\n' +
+      wrapped(
+          fmt::format("{} of one step of {} {}{}:", update_heading, title_of(simulation.optimizer),
+                      settings.learning_rate ? fmt::format("at lr {:g}", *settings.learning_rate)
+                                             : "as lr -> 0",
+                      settings.trials > 1 ? ", with 95% intervals" : "")) +
+      rates_tables(result);
   if (result.partial) {
-    return text +
+    return about + updates +
            "\nPartial: the run was interrupted. Only complete points are shown, with no "
            "verdict.\n";
   }
+  const Series& first = result.series.front();
+  const std::string ending = '\n' + coverage_text(simulation);
   if (!result.is_verification) {
-    if (result.series.size() > 1) {
-      std::vector<Row> rows{{"scheme", "bound ratio", "token similarity"}};
-      for (const Series& s : result.series)
-        rows.push_back({s.recipe.scheme.name, ratio_cell(s), similarity_cell(s.points)});
-      text += '\n' + table_text(rows, "l");
-    }
-    return text + kinds_table(result.series.front()) + doubts_text(result) + '\n' +
-           coverage_text(simulation) + learning_rate_text(simulation);
+    return about + updates + signs_table(result) + kinds_table(first) + doubts_text(result) +
+           ending + learning_rate_text(simulation);
   }
-  text += verdict_table(result) + coverage_text(simulation);
-  const bool grows = result.series.front().judgement->verdict == Verdict::grows;
-  return text + (grows ? remedy_for_growth(result) : "") + learning_rate_text(simulation);
+  const Judgement& j = first.judgement.value();
+  return answer_line(first, note_text(j.doubts, RateSource::simulator)) +
+         (j.verdict == Verdict::grows ? remedy_for_growth(result) : "") + '\n' + about +
+         verdict_table(result) + updates + kinds_table(first) + ending;
 }
 
 }  // namespace deepnorm

@@ -60,6 +60,9 @@ std::string size_text(const Model& model, std::int64_t width, bool shows_width);
 inline const char* size_heading(bool shows_width) {
   return shows_width ? "layers x width" : "layers";
 }
+/// The answer in one sentence, to follow the verdict's word. `points` are those of the fit.
+std::string verdict_text(const std::string& name, Verdict verdict,
+                         const std::vector<Point>& points);
 /// What a slope is taken against: "depth", "width" or "depth * width".
 std::string axis_text(const std::vector<Point>& points);
 /// "width 64, ffn 128, 2 heads, relu, layernorm; 4 sequences of 16 tokens".
@@ -70,7 +73,7 @@ std::string narrowing_text(const Simulation& simulation, bool is_training);
 std::string task_text(const TrainingSettings& settings);
 /// "300 steps of Adam on every tensor, no warm-up".
 std::string schedule_text(const TrainingSettings& settings);
-/// What the losses on a text are held to, and why they may mislead; empty without a text.
+/// What chance is on a text, and why the losses may mislead; empty without a text.
 std::string text_remarks(const TrainingSettings& settings, const std::optional<TextFacts>& text);
 /// "simd (AVX2)".
 std::string backend_text(const BackendUsed& backend, Precision precision);

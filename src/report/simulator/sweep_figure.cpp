@@ -48,10 +48,11 @@ Figure sweep_figure(const JsonField& document, const SweepSettings& settings) {
   const double chance = yardstick.chance;
   const bool has_widths = !settings.widths.empty();
   const std::string width = has_widths ? "" : fmt::format(", width {}", simulation.shape.width);
-  Figure figure{.title = "sweep: " + arch,
-                .notes = {task_note(training),
-                          "Each point is the mean of its trials, and its bar spans them."},
-                .is_grid = true};
+  Figure figure{
+      .title = "sweep: " + arch, .notes = {task_note(training, document)}, .is_grid = true};
+  if (settings.trials > 1)
+    figure.notes.emplace_back("Each point is the mean of its trials, and its bar spans them.");
+  std::vector<std::string> best;
   std::vector<Row> rows{
       {"scheme", size_heading(has_widths), "best lr", "its loss", "highest workable lr"}};
   for (const JsonField& result : document["results"].items()) {
@@ -68,11 +69,11 @@ Figure sweep_figure(const JsonField& document, const SweepSettings& settings) {
              .gap_label = "off the top"});
     for (const JsonField& point : items_at(result, "points")) {
       const Model model = read_depths(point, simulation.model);
-      plot.lines.push_back(
-          {fmt::format("{}{}: best lr {}", layers_text(model),
-                       has_widths ? fmt::format(", width {}", width_at(point)) : "",
-                       saved_rate(point, "best")),
-           curve_of(point, std::max(1.25 * chance, chance + 0.5))});
+      const std::string size =
+          layers_text(model) + (has_widths ? fmt::format(", width {}", width_at(point)) : "");
+      if (figure.plots.size() == 1) best.push_back(size + ": " + saved_rate(point, "best"));
+      plot.lines.push_back({size + ": best lr " + saved_rate(point, "best"),
+                            curve_of(point, std::max(1.25 * chance, chance + 0.5))});
       rows.push_back(
           {name, size_text(model, width_at(point), has_widths), saved_rate(point, "best"),
            cell_text(number_at(point, "best_loss")),
@@ -80,6 +81,8 @@ Figure sweep_figure(const JsonField& document, const SweepSettings& settings) {
     }
   }
   if (figure.plots.empty()) document["results"].refuse("at least one scheme's result");
+  figure.answer = fmt::format("The best learning rate of {}, at {}.", figure.plots.front().title,
+                              join(best, "; at "));
   figure.tables = {rows};
   return figure;
 }

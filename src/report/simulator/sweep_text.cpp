@@ -70,7 +70,8 @@ std::string summary_text(const SweepResult& result, bool shows_stalls) {
     }
   }
   std::string text =
-      '\n' + table_text(rows, "lrl") + "\nA rate is workable if no trial stalls or diverges.\n";
+      table_text(rows, "lrl") +
+      (shows_stalls ? "\nA learning rate is workable if no trial stalls or diverges.\n" : "");
   if (ended > 0) {
     text +=
         wrapped(fmt::format("{} ended early as stalled: from halfway and after {} full steps, the "
@@ -90,9 +91,10 @@ std::string sweep_text(const SweepResult& result) {
   const TrainingSettings& training = result.settings.training;
   const Simulation& simulation = training.simulation;
   const Yardstick yardstick = yardstick_of(result.text);
+  const bool shows_stalls = can_show_stall(training, yardstick);
   std::string text = fmt::format(
-      "{}; {}, seed {}, {}\n{}\n{}\n{}", title_of(simulation.model),
-      counted(result.settings.trials, "trial"), simulation.seed,
+      "{}\n{}; {}, seed {}, {}\n{}\n{}\n{}", summary_text(result, shows_stalls),
+      title_of(simulation.model), counted(result.settings.trials, "trial"), simulation.seed,
       backend_text(result.backend, result.precision), shape_text(simulation),
       particulars_text(simulation),
       wrapped(fmt::format("Learning to {}: {}. The loss at chance is {:.2f}.", task_text(training),
@@ -102,12 +104,12 @@ std::string sweep_text(const SweepResult& result) {
                         scheme_label(simulation, i, result.series[i].recipe.scheme.name),
                         losses_table(result.series[i], !result.settings.widths.empty()));
   }
-  const bool shows_stalls = can_show_stall(training, yardstick);
-  text += summary_text(result, shows_stalls) + text_remarks(training, result.text);
+  text += '\n';
+  if (result.text) text += wrapped(text_remarks(training, result.text));
   if (!shows_stalls && yardstick.is_learnable) {
     text +=
         wrapped(fmt::format("It takes {} steps at the full learning rate to tell a stall, and so "
-                            "the highest workable rate: raise --steps.",
+                            "the highest workable one: raise --steps.",
                             least_steps_to_stall));
   }
   if (simulation.narrowed_from) text += wrapped(narrowing_text(simulation, true));

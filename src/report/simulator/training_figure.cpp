@@ -59,7 +59,7 @@ Figure training_figure(const JsonField& document, const TrainingSettings& settin
                                 ? "sublayer, from the input"
                                 : fmt::format("sublayer: the encoder's {}, then the decoder's",
                                               model.stack(Side::encoder).sublayers());
-  Figure figure{.title = "train: " + title_of(model), .notes = {task_note(settings)}};
+  Figure figure{.title = "train: " + title_of(model), .notes = {task_note(settings, document)}};
   figure.plots = {{.title = "Loss",
                    .x_label = "step",
                    .y_label = "cross-entropy",
@@ -86,6 +86,9 @@ Figure training_figure(const JsonField& document, const TrainingSettings& settin
         scheme_label(settings.simulation, rows.size() - 1, result["scheme"].text());
     rows.push_back({name, cell_text(number_at(result, "first_update")),
                     cell_text(number_at(result, "final_loss")), diagnosis});
+    if (figure.answer.empty())
+      figure.answer = fmt::format("{}: {} ends at a loss of {}, and chance is {}.", diagnosis, name,
+                                  rows.back()[2], cell_text(figure.plots.front().level));
     std::vector<PlotPoint> updates;
     const std::vector<JsonField> moved = items_at(result, "update");
     for (const JsonField& step : items_at(result, "recorded_steps")) {

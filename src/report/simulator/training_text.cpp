@@ -114,12 +114,15 @@ std::string diagnosis_text(const TrainingHistory& history, const TrainingSetting
     return fmt::format("{} diverged: the loss was not finite at step {}.", name,
                        *history.diverged_at);
   }
+  // Where there is nothing to learn, chance may be 0.
   const std::string loss =
-      fmt::format("the final loss is {}% of chance.",
-                  significant(100 * history.final_loss() / yardstick.chance, 2));
+      yardstick.is_learnable
+          ? fmt::format("the final loss is {}% of chance.",
+                        significant(100 * history.final_loss() / yardstick.chance, 2))
+          : fmt::format("the final loss is {}.", significant(history.final_loss(), 3));
   if (*history.diagnosis == Diagnosis::learned) return fmt::format("{} learned: {}", name, loss);
   if (*history.diagnosis == Diagnosis::learning && !yardstick.is_learnable)
-    return fmt::format("{}: {}", name, loss);
+    return fmt::format("{} cannot be judged on this file: {}", name, loss);
   if (*history.diagnosis == Diagnosis::learning && !can_show_stall(settings, yardstick)) {
     return fmt::format(
         "{}: {} It takes {} steps at the full learning rate to tell a slow start from a stall: "
@@ -139,18 +142,18 @@ std::string training_text(const TrainingResult& result) {
   const TrainingSettings& settings = result.settings;
   const Simulation& simulation = settings.simulation;
   const Yardstick yardstick = yardstick_of(result.text);
-  std::string text = fmt::format(
-      "{}; seed {}, {}\n{}\n{}\n{}\n{}\n"
+  std::string text;
+  for (const TrainingHistory& history : result.histories)
+    text += wrapped(diagnosis_text(history, settings, yardstick), 2);
+  text += fmt::format(
+      "\n{}; seed {}, {}\n{}\n{}\n{}\n{}\n"
       "From the first step to the last recorded one; the loss at chance is {:.2f}:\n\n{}\n",
       title_of(simulation.model), simulation.seed, backend_text(result.backend, result.precision),
       shape_text(simulation), particulars_text(simulation),
       wrapped(fmt::format("Learning to {}: {}, lr {:g}", task_text(settings),
                           schedule_text(settings), settings.learning_rate)),
       loss_table(result), yardstick.chance, summary_table(result));
-  for (const TrainingHistory& history : result.histories) {
-    text += wrapped(diagnosis_text(history, settings, yardstick), 2);
-  }
-  text += text_remarks(settings, result.text);
+  if (result.text) text += wrapped(text_remarks(settings, result.text));
   if (simulation.narrowed_from) text += wrapped(narrowing_text(simulation, true));
   return text + (result.partial ? "Partial: the run was interrupted.\n" : "");
 }

@@ -22,6 +22,22 @@ std::string axis_text(const std::vector<Point>& points) {
   return !widens ? "depth" : deepens ? "depth * width" : "width";
 }
 
+std::string verdict_text(const std::string& name, Verdict verdict,
+                         const std::vector<Point>& points) {
+  const EnumMap<Verdict, const char*, 3> sentences{
+      {"{}'s update does not grow with {}{}.", "{}'s update grows with {}{}.",
+       "this run cannot tell whether {}'s update grows with {}{}."}};
+  const std::string axis = axis_text(points);
+  const auto size = [&](const Point& point) {
+    return size_text(point.model, point.width, axis != "depth");
+  };
+  return fmt::format(fmt::runtime(sentences[verdict]), printable(name), axis,
+                     points.size() < 2
+                         ? ""
+                         : fmt::format(", from {} to {} {}", size(points.front()),
+                                       size(points.back()), size_heading(axis != "depth")));
+}
+
 std::string shape_text(const Simulation& simulation) {
   const Shape& shape = simulation.shape;
   std::string block;
@@ -51,7 +67,7 @@ std::string narrowing_text(const Simulation& simulation, bool is_training) {
   // The figures are those of "At a small width" in docs/method.md.
   return start +
          "From width 512 to 64, 23 of our 25 verdicts carried over, and all 7 that were bounded at "
-         "64. Slopes differed by up to 0.7. The wide rate was 1 to 42 times the narrow one, so "
+         "64. Slopes differed by up to 0.7. The wide update was 1 to 42 times the narrow one, so "
          "take "
          "no learning rate from this run.";
 }
@@ -100,7 +116,7 @@ std::string text_remarks(const TrainingSettings& settings, const std::optional<T
         "heart.",
         passes);
   }
-  return wrapped(remarks);
+  return remarks;
 }
 
 std::string backend_text(const BackendUsed& backend, Precision precision) {
