@@ -114,8 +114,8 @@ struct Shape {
 
   [[nodiscard]] std::int64_t key_value_heads() const { return kv_heads.value_or(heads); }
   [[nodiscard]] std::int64_t size_of_head() const { return head_size.value_or(width / heads); }
-  /// The same block at a width of about 64, with its ratios kept and at most eight heads to a key.
-  [[nodiscard]] Shape narrowed() const;
+  /// The same block at a small width, with its ratios kept as far as heads of eight features allow.
+  [[nodiscard]] Shape narrowed(std::int64_t narrow_width = 64) const;
   /// The same block at another width, with its ratios and its head size. Throws InputError if that
   /// gives no whole number of heads.
   [[nodiscard]] Shape at_width(std::int64_t other) const;

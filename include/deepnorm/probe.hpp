@@ -33,7 +33,7 @@ struct Simulation {
   std::uint64_t seed = 0;
   /// How the user's real model differs from this one, in words. They are saved with the result.
   std::vector<std::string> caveats{};
-  /// The real width, if `shape` is Shape::narrowed() from it.
+  /// The real width, if `shape` is Shape::narrowed() from it and the result is for that shape.
   std::optional<std::int64_t> narrowed_from{};
 };
 
@@ -51,6 +51,8 @@ struct ProbeSettings {
   std::vector<std::int64_t> widths{};
   /// Whether a run of several points also measures each group's reach, in some of its trials.
   bool measures_kinds = true;
+  /// Whether a wide point is estimated from a few small widths, in place of being run.
+  bool estimates_width = false;
 };
 
 /// Share `index` of `count`, from 1. The shares of a run have no trial in common.
@@ -70,6 +72,9 @@ struct Trial {
       PerSide<double>::filled(std::numeric_limits<double>::quiet_NaN());
   /// The rate when only that group takes its step. NaN if it was not measured.
   PerGroup<double> reach = PerGroup<double>::filled(std::numeric_limits<double>::quiet_NaN());
+  /// The logarithm of an estimated rate over what the widest run alone gives. Not finite if a run's
+  /// rate was 0 or not finite.
+  double width_correction = 0;
 };
 
 /// A 95% interval.
@@ -88,13 +93,17 @@ struct Point {
   bool in_fit = true;
   /// 0 if it is not known.
   std::int64_t width = 0;
+  /// The widths that ran, from the least. Empty for rates from outside.
+  std::vector<std::int64_t> measured_widths{};
 
+  [[nodiscard]] bool is_estimated() const { return measured_widths.size() > 1; }
   /// Sublayers times any width: what a slope is taken against.
   [[nodiscard]] double size() const;
   [[nodiscard]] bool complete() const;
   /// Each of these needs a complete point. The geometric mean; NaN if a trial is not finite.
   [[nodiscard]] double rate() const;
-  /// Student's t on the logarithms. Empty for one trial, a rate of 0, or an end that is not finite.
+  /// Student's t on the logarithms, widened by the mean width correction. Empty for one trial, a
+  /// rate of 0, or an end that is not finite.
   [[nodiscard]] std::optional<Interval> rate_interval() const;
   [[nodiscard]] std::optional<double> bound_ratio() const;
   /// The mean over the trials, by default for the last stack.
@@ -116,6 +125,7 @@ struct LadderDoubt {
   /// The gravest first. Each comment says what `value` and `depths` hold.
   enum class Kind {
     not_finite,  ///< the learning rate of a real step, or 0
+    no_power,    ///< the mean width correction
     collapsed,   ///< the token similarity
     muted,       ///< the branch share, K·b/α
     drowned,     ///< rms(ΔF) of a real step

@@ -54,9 +54,10 @@ Progress begin_run(Arguments& arguments, double seconds, const Simulation& s,
                    const char* otherwise) {
   Progress progress = arguments.begin_run();
   if (seconds <= 60) return progress;
-  const std::string note = fmt::format(
-      "this will take roughly {}. {}", duration_text(seconds),
-      s.shape.narrowed() != s.shape ? "--narrow runs the same block at a small width." : otherwise);
+  const std::string note = fmt::format("this will take roughly {}. {}", duration_text(seconds),
+                                       s.shape.narrowed() != s.shape && !arguments.has("--narrow")
+                                           ? "--narrow runs the same block at a small width."
+                                           : otherwise);
   return [&arguments, progress, note](double share) {
     arguments.say("note", note);
     arguments.send_messages();

@@ -8,6 +8,7 @@
 
 #include "backend/philox.hpp"
 #include "deepnorm/error.hpp"
+#include "experiment/narrow.hpp"
 #include "experiment/simulation.hpp"
 #include "experiment/verdict.hpp"
 #include "support/lists.hpp"
@@ -93,8 +94,7 @@ std::int64_t rounded_up(std::int64_t size, std::int64_t unit) {
 void choose_ladder(ProbeSettings& settings) {
   const Simulation& s = settings.simulation;
   const Recipe& recipe = s.recipes.front();
-  if (!recipe.base_width || s.narrowed_from ||
-      (recipe.base && recipe.base_width == s.shape.width)) {
+  if (!recipe.base_width || (recipe.base && recipe.base_width == s.shape.width)) {
     settings.depths = default_ladder(s.model, recipe.base);
     return;
   }
@@ -202,11 +202,14 @@ ProbeResult plan_probe(ProbeSettings settings, bool is_verification) {
       const Shape& shape = settings.simulation.shape;
       const Model rung = model.at_depth(depth);
       derive(rung, recipe);  // Refuses a recipe that fails at any rung.
-      series.points.push_back(
-          {.model = rung,
-           .trials = {},
-           .in_fit = is_in_fit(settings, recipe, depth),
-           .width = has_widths ? shape.at_width(settings.widths[i]).width : shape.width});
+      Point& point = series.points.emplace_back(
+          Point{.model = rung,
+                .trials = {},
+                .in_fit = is_in_fit(settings, recipe, depth),
+                .width = has_widths ? shape.at_width(settings.widths[i]).width : shape.width});
+      point.measured_widths = settings.estimates_width
+                                  ? widths_to_measure(settings.simulation, point)
+                                  : std::vector{point.width};
     }
   }
   constexpr double most_trials = 2e6;

@@ -49,6 +49,17 @@ double mean(const std::vector<double>& values) {
   return std::accumulate(values.begin(), values.end(), 0.0) / static_cast<double>(values.size());
 }
 
+std::vector<double> width_corrections(const Point& point) {
+  std::vector<double> all;
+  all.reserve(point.trials.size());
+  for (const auto& trial : point.trials) all.push_back(trial.value().width_correction);
+  return all;
+}
+
+Interval widened(const Interval& interval, double error) {
+  return {interval.low - std::abs(error), interval.high + std::abs(error)};
+}
+
 double student_t_95(std::int64_t degrees_of_freedom) {
   // Beyond this the quantile changes by under 0.002%, and the series only gets longer.
   const std::int64_t nu = std::min<std::int64_t>(degrees_of_freedom, 100'000);
@@ -106,7 +117,7 @@ double Point::rate() const {
 
 std::optional<Interval> Point::rate_interval() const {
   if (trials.size() < 2 || !(rate() > 0)) return std::nullopt;
-  const Interval logs = interval_of_mean(log_rates(*this));
+  const Interval logs = widened(interval_of_mean(log_rates(*this)), mean(width_corrections(*this)));
   if (!std::isfinite(std::exp(logs.high))) return std::nullopt;
   return Interval{std::exp(logs.low), std::exp(logs.high)};
 }

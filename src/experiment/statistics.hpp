@@ -11,6 +11,9 @@ namespace deepnorm {
 
 double mean(const std::vector<double>& values);
 
+std::vector<double> width_corrections(const Point& point);
+Interval widened(const Interval& interval, double error);
+
 /// The t such that 95% of Student's distribution lies between −t and t.
 double student_t_95(std::int64_t degrees_of_freedom);
 

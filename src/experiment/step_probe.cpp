@@ -69,7 +69,7 @@ StepProbe::StepProbe(Arena& arena, const Network& network, const StepSettings& s
       passes_(arena, network, tape),
       moved_(arena, network, Keep::nothing),
       step_(arena, network, settings.optimizer, settings.trained,
-            settings.learning_rate.has_value(), settings.tile_threads),
+            settings.learning_rate.has_value(), settings.tile_threads, settings.width_ratio),
       head_(arena, settings.classes, network.dimensions()),
       rest_(arena.take(network.dimensions().shape.width, network.dimensions().tokens())),
       squares_(arena.take(1, 1)),

@@ -19,6 +19,7 @@ struct StepSettings {
   Index classes = 64;
   /// As FirstStep takes them.
   int tile_threads = 0;
+  double width_ratio = 1;
 };
 
 /// The groups that have a tensor to move.

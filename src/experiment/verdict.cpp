@@ -29,18 +29,23 @@ constexpr double muted_below = 0.01;
 constexpr double least_moved_share = 0.5;
 /// A finite difference stands for the limit if a larger step gives a rate within this factor.
 constexpr double linear_within = 1.25;
+/// The most that an estimate may differ from what its widest run gives. A power that is off by a
+/// half, the least step between two of the theory's, gives 1.26.
+constexpr double power_fits_within = 1.2;
 
 /// The trials that enter a fit.
 struct FitSample {
   std::vector<double> log_sizes;
   std::vector<double> log_rates;
+  std::vector<double> corrections;
   /// Points are added from the smallest.
   const Point* first = nullptr;
   const Point* last = nullptr;
   double least_rate = HUGE_VAL;
   double greatest_rate = 0;
 
-  void add(const Point& point, double rate) {
+  void add(const Point& point, double rate, double correction = 0) {
+    corrections.push_back(std::isfinite(correction) ? correction : 0);
     log_sizes.push_back(std::log(point.size()));
     log_rates.push_back(std::log(rate));
     least_rate = std::min(least_rate, rate);
@@ -50,11 +55,14 @@ struct FitSample {
   }
 
   void add(const Point& point) {
-    for (const auto& trial : point.trials) add(point, trial.value().rate);
+    for (const auto& trial : point.trials) add(point, trial.value().rate, trial->width_correction);
   }
 
   [[nodiscard]] std::optional<LineFit> fit() const {
-    return least_rate > 0 ? fit_line(log_sizes, log_rates) : std::nullopt;
+    std::optional<LineFit> line = least_rate > 0 ? fit_line(log_sizes, log_rates) : std::nullopt;
+    if (line)
+      line->interval = widened(line->interval, fit_line(log_sizes, corrections).value().slope);
+    return line;
   }
 
   [[nodiscard]] bool spans_enough() const {
@@ -73,6 +81,10 @@ struct FitSample {
     return static_cast<double>(point.model.depth() * std::max<std::int64_t>(point.width, 1));
   }
 };
+
+bool voids_slopes(const std::vector<LadderDoubt>& doubts) {
+  return has_doubt(doubts, DoubtKind::drowned) || has_doubt(doubts, DoubtKind::no_power);
+}
 
 Verdict verdict_on(const Interval& slope) {
   if (slope.low > slope_threshold) return Verdict::grows;
@@ -163,6 +175,13 @@ void doubt_rung(const Rung& rung, const Ladder& ladder, bool is_used,
            least);
     add_if(greatest > saturated_above, DoubtKind::saturated, greatest);
   }
+  const std::vector<double> corrections = width_corrections(rung.point);
+  const double correction = mean(corrections);
+  const Interval range =
+      corrections.size() > 1 ? interval_of_mean(corrections) : Interval{correction, correction};
+  add_if(!std::isfinite(correction) ||
+             (std::abs(correction) > std::log(power_fits_within) && range.low * range.high > 0),
+         DoubtKind::no_power, correction);
   add_if(sample.least_rate == 0, DoubtKind::unmoved);
   const double moved = rung.moved_share.value_or(1);
   add_if(moved <= least_moved_share, DoubtKind::partly_moved, moved);
@@ -265,7 +284,7 @@ Judgement judge(const Ladder& ladder) {
     for (const auto& trial : rung.point.trials) {
       if (std::isfinite(trial.value().rate)) continue;
       return {
-          .verdict = Verdict::grows,
+          .verdict = rung.point.is_estimated() ? Verdict::inconclusive : Verdict::grows,
           .doubts = {{DoubtKind::not_finite, ladder.learning_rate.value_or(0), rung.point.model}}};
     }
     doubt_rung(rung, ladder, rung.point.in_fit, doubts);
@@ -289,7 +308,7 @@ Judgement judge(const Ladder& ladder) {
     judgement.slope = fit->slope;
     judgement.slope_interval = fit->interval;
   }
-  if (fit && !has_doubt(doubts, DoubtKind::drowned) && sample.spans_enough()) {
+  if (fit && !voids_slopes(doubts) && sample.spans_enough()) {
     if (verdict_on(fit->interval) == Verdict::grows) {
       // The other doubts could only have hidden growth.
       judgement.verdict = Verdict::grows;
@@ -337,8 +356,7 @@ std::vector<KindReach> kinds_of(const Ladder& ladder, const std::optional<Judgem
     if (!fit) continue;
     kind.slope = fit->slope;
     kind.slope_interval = fit->interval;
-    if (!judgement || !sample.spans_enough() || has_doubt(judgement->doubts, DoubtKind::drowned))
-      continue;
+    if (!judgement || !sample.spans_enough() || voids_slopes(judgement->doubts)) continue;
     const Verdict own = verdict_on(fit->interval);
     if (own != Verdict::grows || !is_flat || would_lift_total(ladder, name, sample))
       kind.verdict = own;

@@ -2,13 +2,16 @@
 
 #include <utility>
 
+#include "theory/width.hpp"
+
 namespace deepnorm {
 
 FirstStep::FirstStep(Arena& arena, const Network& network, Optimizer optimizer, Trained trained,
-                     bool is_taken, int tile_threads)
+                     bool is_taken, int tile_threads, double width_ratio)
     : optimizer_(optimizer),
       rule_(rule_of(optimizer)),
       trained_(trained),
+      width_ratio_(width_ratio),
       tokens_(network.dimensions().tokens()),
       tiles_(arena, tile_threads),
       strip_squares_(arena.take(
@@ -38,7 +41,15 @@ bool FirstStep::moves(const Module& owner, Part part) const {
 }
 
 double FirstStep::factor(const Frame& frame, int module, Part part) const {
-  return -frame.block.lr_multiplier(optimizer_, frame.module(module), part);
+  const Module& own = frame.module(module);
+  return -frame.block.lr_multiplier(optimizer_, own, part) *
+         std::pow(width_ratio_, width_power(optimizer_, own.is_matrix(part)));
+}
+
+// A gradient's entries fall as the width's root.
+AdamStep FirstStep::adam_step(const Frame& frame, int module, Part part) const {
+  return {.epsilon =
+              frame.block.adam_epsilon(frame.module(module).group[part]) * std::sqrt(width_ratio_)};
 }
 
 FirstStep::Change FirstStep::change(const Frame& frame, int module, Part part) {
@@ -53,7 +64,7 @@ FirstStep::Change FirstStep::change(const Frame& frame, int module, Part part) {
       .tensor = rule_.is_elementwise ? Matrix{} : part_of(frame.parameters(module), part),
       .gradient = direction,
       .scratch = scratch_,
-      .adam = {.epsilon = frame.block.adam_epsilon(own.group[part])},
+      .adam = adam_step(frame, module, part),
       .is_hidden_matrix = own.is_matrix(part)};
   if (rule_.from_factors != nullptr && own.is_matrix(part) && is_low_rank(own, tokens_)) {
     rule_.from_factors(frame.backend, step, own.scale, dy, x);
@@ -92,7 +103,7 @@ void FirstStep::apply_in_tiles(const Matrix& out, const Frame& frame, int module
   const Matrix x = frame.value(own.input);
   const Matrix dy = frame.cotangent(own.output);
   const double c = factor(frame, module, Part::weight);
-  const AdamStep adam{.epsilon = frame.block.adam_epsilon(own.group[Part::weight])};
+  const AdamStep adam = adam_step(frame, module, Part::weight);
   const Matrix squares = strip_squares_.block(0, 0, 1, Tiles::strips(own.rows));
   frame.backend.fill(squares, 0);
   tiles_.for_each(

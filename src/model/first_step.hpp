@@ -13,8 +13,9 @@ class FirstStep {
  public:
   /// `is_taken` says that stepped() will be used, in place of the changes. With `tile_threads`,
   /// which need an elementwise optimizer and no stepped(), no gradient of a matrix is ever whole.
+  /// Each tensor steps so as to move the output as it would at `width_ratio` times the width.
   FirstStep(Arena& arena, const Network& network, Optimizer optimizer, Trained trained,
-            bool is_taken, int tile_threads);
+            bool is_taken, int tile_threads, double width_ratio);
 
   /// Starts a pass over the network, in which `only` that group moves, if one is given.
   void begin(Backend& backend, std::optional<Group> only = {});
@@ -38,6 +39,7 @@ class FirstStep {
 
   Change change(const Frame& frame, int module, Part part);
   [[nodiscard]] double factor(const Frame& frame, int module, Part part) const;
+  [[nodiscard]] AdamStep adam_step(const Frame& frame, int module, Part part) const;
   [[nodiscard]] bool uses_gram(const Module& module) const;
   void apply_in_tiles(const Matrix& out, const Frame& frame, int module);
   Matrix gram_of(const Frame& frame, ValueId input);
@@ -45,6 +47,7 @@ class FirstStep {
   Optimizer optimizer_;
   OptimizerRule rule_;
   Trained trained_;
+  double width_ratio_;
   std::optional<Group> only_;
   Index tokens_;
   Tiles tiles_;

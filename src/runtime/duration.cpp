@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "experiment/ladder.hpp"
+#include "experiment/narrow.hpp"
 #include "experiment/simulation.hpp"
 #include "experiment/sweep_grid.hpp"
 #include "experiment/training_run.hpp"
@@ -54,9 +55,10 @@ double estimated_seconds(const ProbeSettings& settings, bool is_verification,
   double work = 0;
   for (const Series& series : plan_probe(settings, is_verification).series) {
     for (const Point& point : series.points) {
-      const Network network =
-          network_of(at_size(s, point.model, point.width), point.model, series.recipe);
-      work += multiply_adds(network, s.optimizer, 5, network.dimensions().tokens());
+      for (const std::int64_t width : point.measured_widths) {
+        const Network network = measured_network(s, point, series.recipe, width);
+        work += multiply_adds(network, s.optimizer, 5, network.dimensions().tokens());
+      }
     }
   }
   return seconds_for(work * static_cast<double>(settings.trials), execution);

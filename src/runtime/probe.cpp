@@ -4,6 +4,7 @@
 #include <array>
 
 #include "experiment/ladder.hpp"
+#include "experiment/narrow.hpp"
 #include "experiment/simulation.hpp"
 #include "experiment/step_probe.hpp"
 #include "experiment/verdict.hpp"
@@ -79,6 +80,10 @@ Need need_of(const ProbeResult& result, const StepSettings& step) {
             }};
   const Point& largest = result.series.front().points.back();
   need.simulation = at_size(need.simulation, largest.model, largest.width);
+  std::int64_t widest = 0;
+  for (const Point& point : result.series.front().points)
+    widest = std::max(widest, point.measured_widths.back());
+  need.simulation.shape = need.simulation.shape.narrowed(widest);
   const std::size_t points = result.series.size() * result.settings.depths.size();
   need.result_bytes = bytes_for_each_trial * static_cast<double>(points * result.settings.trials);
   need.result_flag = "--trials";
@@ -106,8 +111,9 @@ class ProbeSchedule {
         jobs.push_back(
             {&plan, plan.first_trial + done * shards_, std::min(plan.batch, plan.trials - done)});
       }
-      total_work_ += static_cast<double>(plan.trials) *
-                     work_of(plan.point->model, plan.point->width) * cost(plan);
+      for (const std::int64_t width : plan.point->measured_widths)
+        total_work_ +=
+            static_cast<double>(plan.trials) * work_of(plan.point->model, width) * cost(plan);
     }
     return run_jobs(
         engine_, workers, jobs.size(),
@@ -118,9 +124,16 @@ class ProbeSchedule {
   /// Recomputing takes about half as long again.
   static double cost(const PointPlan& plan) { return plan.tape == Tape::slots ? 1.5 : 1; }
 
-  [[nodiscard]] Network network_for(const PointPlan& plan) const {
-    const Point& point = *plan.point;
-    return network_of(at_size(simulation_, point.model, point.width), point.model, *plan.recipe);
+  [[nodiscard]] Network network_for(const PointPlan& plan, std::int64_t width) const {
+    return measured_network(simulation_, *plan.point, *plan.recipe, width);
+  }
+
+  /// Of a trial, at whichever of its widths needs the most.
+  [[nodiscard]] double arena_for(const PointPlan& plan, Tape tape) const {
+    double most = 0;
+    for (const std::int64_t width : plan.point->measured_widths)
+      most = std::max(most, arena_size(network_for(plan, width), step_, tape, engine_));
+    return most;
   }
 
   /// Shallow points come first, so a run that is stopped has some that are complete.
@@ -144,17 +157,17 @@ class ProbeSchedule {
     for (const PointPlan& plan : plans_) trials += plan.trials;
     WorkerPlan workers{.count = budget_.workers(trials, need_.job(need_.simulation, engine_))};
     for (PointPlan& plan : plans_) {
-      const Network network = network_for(plan);
+      const Network widest = network_for(plan, plan.point->measured_widths.back());
       const auto trials_that_fit = [&](Tape tape) {
         return budget_.share(workers.count) /
-               (arena_size(network, step_, tape, engine_) + beside_arena(network, engine_));
+               (arena_for(plan, tape) + beside_arena(widest, engine_));
       };
       // A GPU gains more from a full batch, up to a few hundred trials, than from keeping the tape.
       constexpr std::int64_t full_batch = 256;
       const auto wanted =
           static_cast<double>(engine_.batches_trials ? std::min(plan.trials, full_batch) : 1);
       plan.tape = trials_that_fit(Tape::everything) >= wanted ? Tape::everything : Tape::slots;
-      plan.elements = arena_size(network, step_, plan.tape, engine_);
+      plan.elements = arena_for(plan, plan.tape);
       plan.batch = static_cast<std::int64_t>(std::clamp(trials_that_fit(plan.tape), 1.0, wanted));
       workers.elements =
           std::max(workers.elements, plan.elements * static_cast<double>(plan.batch));
@@ -163,34 +176,45 @@ class ProbeSchedule {
   }
 
   void run_job(const ProbeJob& job, const Worker& worker) const {
+    Point& point = *job.plan->point;
+    std::vector<std::vector<Trial>> measured(job.trials);
+    for (const std::int64_t width : point.measured_widths) {
+      auto own = measured.begin();
+      for (const Trial& trial : run_at(width, job, worker)) (own++)->push_back(trial);
+    }
+    for (std::int64_t i = 0; i < job.trials; ++i)
+      point.trials[job.first_trial + i * shards_] = estimate(point, measured[i]);
+  }
+
+  [[nodiscard]] std::vector<Trial> run_at(std::int64_t width, const ProbeJob& job,
+                                          const Worker& worker) const {
     const PointPlan& plan = *job.plan;
-    const Network network = network_for(plan);
+    const Network network = network_for(plan, width);
+    StepSettings step = step_;
+    step.width_ratio = static_cast<double>(plan.point->width) / static_cast<double>(width);
     const RandomStream stream{point_key(simulation_.seed, plan.point->model),
                               static_cast<std::uint32_t>(job.first_trial),
                               static_cast<std::uint32_t>(shards_)};
     Arena arena(worker.memory, static_cast<Index>(plan.elements), job.trials);
-    TrialLayout layout(arena, network, step_, plan.tape, engine_, stream);
+    TrialLayout layout(arena, network, step, plan.tape, engine_, stream);
     StepProbe& probe = layout.probe.value();
     probe.draw_task(worker.backend, stream);
     // The three passes take about these parts of the time.
     constexpr std::array<double, StepProbe::visits> pass_share{0.22, 0.31, 0.47};
     const double block_share =
-        static_cast<double>(job.trials * plan.point->width * plan.point->width) * cost(plan) /
-        total_work_;
+        static_cast<double>(job.trials * width * width) * cost(plan) / total_work_;
     Index visits = 0;
     std::vector<Trial> trials = probe.run(worker.backend, *layout.weights, [&](const Frame&) {
       worker.advance(block_share * pass_share[visits++ / network.blocks()]);
     });
-    std::vector<Trial> with_kinds = trials;
     const std::int64_t first_without = trials_with_kinds(result_.settings);
-    if (job.first_trial < first_without) {
-      probe.add_reaches(
-          worker.backend, *layout.weights, [&](const Frame&) { worker.advance(0); }, with_kinds);
-    }
+    if (job.first_trial >= first_without || width != width_of_kinds(*plan.point)) return trials;
+    probe.add_reaches(
+        worker.backend, *layout.weights, [&](const Frame&) { worker.advance(0); }, trials);
     for (std::int64_t i = 0; i < job.trials; ++i) {
-      const std::int64_t trial = job.first_trial + i * shards_;
-      plan.point->trials[trial] = (trial < first_without ? with_kinds : trials)[i];
+      if (job.first_trial + i * shards_ >= first_without) trials[i].reach = Trial{}.reach;
     }
+    return trials;
   }
 
   ProbeResult& result_;

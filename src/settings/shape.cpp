@@ -126,10 +126,6 @@ void read_shape(Arguments& arguments, Simulation& s, Size size) {
     take_block(arguments, *config, side, s.shape);
   }
   s.shape.validate();
-  if (arguments.has("--narrow") && s.shape.narrowed() != s.shape) {
-    s.narrowed_from = s.shape.width;
-    s.shape = s.shape.narrowed();
-  }
   if (config == nullptr) return;
   std::vector<Difference> all = differences(arguments, side, s.shape, size);
   // Read for a single stack too: a vector's JSON lists the sizes among the config's keys.
@@ -146,17 +142,6 @@ void read_shape(Arguments& arguments, Simulation& s, Size size) {
     s.caveats.push_back(fmt::format("the model has {}; the simulator runs {}.", has, instead));
   if (!all.empty())
     arguments.say("note", "not simulated: " + join(all, "; ", &Difference::model_has) + '.');
-}
-
-Setting narrowing(Simulation& s) {
-  return added_later(
-      {.flags = {{"--narrow", "", "Run the same block, with its ratios, at width 64."}},
-       .save = [&s](Json& json) { json["narrowed_from"] = s.narrowed_from; },
-       .load =
-           [&s](const JsonField& json) {
-             s.narrowed_from = json["narrowed_from"].whole(1, max_width);
-           },
-       .schema = {{"narrowed_from", {{"type", {"integer", "null"}}}}}});
 }
 
 }  // namespace
@@ -179,8 +164,7 @@ Table shape_settings(Simulation& s, Size size) {
       .load = [&s](const JsonField& json) { s.caveats = texts_of(json["caveats"]); },
       .schema = {{"caveats", {{"type", "array"}, {"items", {{"type", "string"}}}}}},
       .is_in_every_file = false};
-  const Table table = shape_fields(s.shape) + Table{{from_config}};
-  return size == Size::real ? table + section("Shape", {narrowing(s)}) : table;
+  return shape_fields(s.shape) + Table{{from_config}};
 }
 
 Table size_settings(PerSide<Shape>& shapes, const Model& model) {

@@ -1,5 +1,7 @@
 #include <fmt/format.h>
 
+#include <utility>
+
 #include "deepnorm/error.hpp"
 #include "settings/settings.hpp"
 #include "support/numbers.hpp"
@@ -21,9 +23,40 @@ double parse_memory(std::string_view text, const std::string& flag) {
                                in_quotes(text)));
 }
 
-Table simulation_settings(Simulation& s, bool is_verification) {
+Setting narrowing(Simulation& s) {
+  return added_later(
+      {.flags = {{"--narrow", "", "Run the same block, with its ratios, at width 64."}},
+       .read =
+           [&s](Arguments& arguments) {
+             if (!arguments.has("--narrow") || s.shape.narrowed() == s.shape) return;
+             s.narrowed_from = std::exchange(s.shape, s.shape.narrowed()).width;
+           },
+       .save = [&s](Json& json) { json["narrowed_from"] = s.narrowed_from; },
+       .load =
+           [&s](const JsonField& json) {
+             s.narrowed_from = json["narrowed_from"].whole(1, max_width);
+           },
+       .schema = {{"narrowed_from", {{"type", {"integer", "null"}}}}}});
+}
+
+/// The probe's --narrow. Its results of 0.2.0 were for width 64, and have `narrowed_from`.
+std::vector<Setting> estimating(ProbeSettings& probe) {
+  Setting stored = narrowing(probe.simulation);
+  stored.flags.clear();
+  stored.read = {};
+  bool& is_on = probe.estimates_width;
+  Setting flag = option("--narrow", is_on, on_or_off(),
+                        "Estimate the update at the model's width from three small widths.");
+  flag.save = [&is_on](Json& json) { json["narrow"] = is_on; };
+  flag.load = [&is_on](const JsonField& json) { is_on = json["narrow"].boolean(); };
+  flag.reproduce = [&is_on](Script& script) { script.back() += is_on ? " --narrow" : ""; };
+  flag.schema["narrow"] = {{"type", "boolean"}};
+  return {stored, added_later(flag)};
+}
+
+Table simulation_settings(Simulation& s, bool is_verification, std::vector<Setting> narrow) {
   return model_settings(s.model) + recipes_settings(s, is_verification) +
-         shape_settings(s, Size::real) + batch_settings(s) +
+         shape_settings(s, Size::real) + section("Shape", std::move(narrow)) + batch_settings(s) +
          section(
              "Experiment",
              {setting("optimizer", s.optimizer, choice<Optimizer>(), "What takes the steps."),
@@ -81,7 +114,7 @@ Table shared_training_settings(TrainingSettings& training, Execution& execution,
   own.push_back(setting("steps", training.steps, whole("N", 1, max_steps), "Optimizer steps."));
   own.push_back(setting("warmup", training.warmup, whole("N", 0, max_steps),
                         "Steps over which the learning rate rises from 0."));
-  return simulation_settings(training.simulation, false) +
+  return simulation_settings(training.simulation, false, {narrowing(training.simulation)}) +
          section("Experiment", {text_setting(training)}) + section("Experiment", std::move(own)) +
          execution_settings(execution);
 }
@@ -115,7 +148,7 @@ Table probe_settings(ProbeSettings& probe, Execution& execution, bool is_verific
   const std::string depths = is_verification ? "five from the base depth, or 6, to 8 times that, "
                                                "96 or the model's depth, whichever is most."
                                              : "the model's.";
-  return simulation_settings(probe.simulation, is_verification) +
+  return simulation_settings(probe.simulation, is_verification, estimating(probe)) +
          section(
              "Experiment",
              {setting("depths", probe.depths, list_of(layer_count()),

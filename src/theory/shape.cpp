@@ -68,11 +68,10 @@ Shape Shape::at_width(std::int64_t other) const {
   return shape;
 }
 
-Shape Shape::narrowed() const {
+Shape Shape::narrowed(std::int64_t narrow_width) const {
   validate();
-  constexpr std::int64_t narrow_width = Shape{}.width;
   // More would leave each head under eight features, where its softmax and its norm act otherwise.
-  constexpr std::int64_t most_heads = 8;
+  const std::int64_t most_heads = std::max<std::int64_t>(1, narrow_width / 8);
   if (width <= narrow_width) return *this;
   const auto scaled = [&](std::int64_t size, std::int64_t parts) {
     return std::max<std::int64_t>(1, std::llround(static_cast<double>(size * narrow_width) /
@@ -82,7 +81,9 @@ Shape Shape::narrowed() const {
   Shape narrow = *this;
   narrow.width = narrow_width;
   narrow.ffn = scaled(ffn, 1);
-  narrow.kv_heads = std::min<std::int64_t>(key_value_heads(), group > 2 ? 1 : 2);
+  // Heads keep their size where they can.
+  narrow.kv_heads =
+      std::min(key_value_heads(), std::max<std::int64_t>(group > 2 ? 1 : 2, scaled(heads, group)));
   narrow.heads = group * *narrow.kv_heads;
   narrow.head_size = 2 * scaled(heads * size_of_head(), 2 * narrow.heads);
   return narrow;

@@ -26,6 +26,11 @@ std::string doubt_text(const LadderDoubt& doubt, RateSource source) {
     case LadderDoubt::Kind::not_finite:
       return fmt::format("An update is not finite at {}.{}", layers,
                          doubt.value > 0 ? " Lower --lr, or leave it out." : "");
+    case LadderDoubt::Kind::no_power:
+      return fmt::format(
+          "At {}, no power of the width fits the small widths, so they say little of the real one. "
+          "Run it without --narrow, at the largest --width that you can afford.",
+          layers);
     case LadderDoubt::Kind::collapsed:
       return fmt::format(
           "The {}'s tokens have collapsed at {}: their similarity is {:.3f}. The lower layers' "
@@ -67,8 +72,7 @@ std::string doubt_text(const LadderDoubt& doubt, RateSource source) {
     case LadderDoubt::Kind::not_smooth:
       return fmt::format(
           "At {}, a larger step gave {:.2g} times the update per unit of learning rate. The output "
-          "is not smooth in the "
-          "weights, or it is noisy, so the measurement is not reliable.",
+          "is not smooth in the weights, or it is noisy, so the measurement is not reliable.",
           layers, doubt.value);
     case LadderDoubt::Kind::below_base:
       return fmt::format(
@@ -86,8 +90,7 @@ std::string doubt_text(const LadderDoubt& doubt, RateSource source) {
     case LadderDoubt::Kind::saturated:
       return fmt::format(
           "A step moved the normalized output by {:.2g}, so it is saturated and the update reads "
-          "too "
-          "low. Lower --lr, or leave it out.",
+          "too low. Lower --lr, or leave it out.",
           doubt.value);
     case LadderDoubt::Kind::undecided:
       return fmt::format(
@@ -106,14 +109,12 @@ std::string doubt_text(const LadderDoubt& doubt, RateSource source) {
     case LadderDoubt::Kind::growing_kind:
       return fmt::format(
           "The total is flat, but the update from {} has the slope {:+.2f}, and will lift it in a "
-          "larger "
-          "model. Scale that kind's learning rate by its multiplier.",
+          "larger model. Scale that kind's learning rate by its multiplier.",
           printable(doubt.tensors), doubt.value);
     case LadderDoubt::Kind::no_similarity:
       return fmt::format(
           "Token similarity was not measured, so a collapse, which also flattens the update, is "
-          "not "
-          "ruled out. {}",
+          "not ruled out. {}",
           source == RateSource::file ? "Give each point its token_similarity."
                                      : "Run it again, with two tokens or more in a sequence.");
     case LadderDoubt::Kind::vanishing:

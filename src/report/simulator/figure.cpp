@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "deepnorm/error.hpp"
+#include "experiment/ladder.hpp"
 #include "report/simulator/reports.hpp"
 #include "settings/settings.hpp"
 #include "support/numbers.hpp"
@@ -56,7 +57,11 @@ Figure figure_of(const JsonField& document) {
                         : is_training ? training.simulation
                                       : probe.simulation;
   for (const std::string& caveat : s.caveats) figure.notes.push_back("Note: " + caveat);
-  if (s.narrowed_from) figure.notes.push_back(narrowing_text(s, is_training || is_sweep));
+  if (s.narrowed_from) figure.notes.push_back(narrowing_text(s));
+  if (probe.estimates_width) {
+    const std::string note = estimate_text(plan_probe(probe, false).series.front().points);
+    if (!note.empty()) figure.notes.push_back(note);
+  }
   const Json settings = table.save();
   for (const auto& item : settings.items()) {
     const std::string text = setting_text(item.value());

@@ -135,39 +135,45 @@ void add_results(SweepResult& whole, const SavedShard& saved) {
   }
 }
 
+void add_trials(Point& point, const JsonField& stored, const std::vector<std::int64_t>& own,
+                const SavedShard& saved) {
+  auto expected = own.begin();
+  for (const JsonField& index : saved.items(stored["trial_indices"], own.size())) {
+    if (index.whole(0, max_trials) != *expected)
+      index.refuse(fmt::format("{} in this shard", *expected));
+    point.trials[*expected++] = Trial{};
+  }
+  const auto read = [&](const JsonField& list, const std::function<double&(Trial&)>& field) {
+    auto index = own.begin();
+    for (const JsonField& value : saved.items(list, own.size()))
+      field(point.trials[*index++].value()) = value.number_or_nan();
+  };
+  for (const JsonField& rate : stored["trials"].items()) {
+    if (rate.number_or_nan() < 0) rate.refuse("0 or more");
+  }
+  read(stored["trials"], &Trial::rate);
+  read(stored["trial_bound_ratios"], &Trial::bound_ratio);
+  if (point.is_estimated()) read(stored["trial_width_corrections"], &Trial::width_correction);
+  const auto reaches = stored.optional("trial_reaches");
+  for (const Group group : every<Group>()) {
+    if (reaches && reaches->has(name_of(group)))
+      read((*reaches)[name_of(group)], [=](Trial& t) -> double& { return t.reach[group]; });
+  }
+  const auto similarities = stored.optional("trial_token_similarities");
+  for (const Side side : point.model.sides()) {
+    if (similarities)
+      read((*similarities)[name_of(side)],
+           [=](Trial& t) -> double& { return t.token_similarity[side]; });
+  }
+}
+
 void add_results(ProbeResult& whole, const SavedShard& saved) {
   const auto results = saved.items(saved.document["results"], whole.series.size());
   for (std::size_t series = 0; series < results.size(); ++series) {
     const auto points = saved.items(results[series]["points"], whole.settings.depths.size());
     for (std::size_t point = 0; point < points.size(); ++point) {
-      const std::vector<std::int64_t> own = trials_of_shard(whole, series, point, saved.shard);
-      const auto indices = saved.items(points[point]["trial_indices"], own.size());
-      const auto rates = saved.items(points[point]["trials"], own.size());
-      const auto ratios = saved.items(points[point]["trial_bound_ratios"], own.size());
-      for (std::size_t i = 0; i < own.size(); ++i) {
-        if (indices[i].whole(0, max_trials) != own[i]) {
-          indices[i].refuse(fmt::format("{} in this shard", own[i]));
-        }
-        if (rates[i].number_or_nan() < 0) rates[i].refuse("0 or more");
-        whole.series[series].points[point].trials[own[i]] =
-            Trial{rates[i].number_or_nan(), ratios[i].number_or_nan()};
-      }
-      const auto reaches = points[point].optional("trial_reaches");
-      for (const Group group : every<Group>()) {
-        if (!reaches || !reaches->has(name_of(group))) continue;
-        auto index = own.begin();
-        for (const JsonField& value : saved.items((*reaches)[name_of(group)], own.size()))
-          whole.series[series].points[point].trials[*index++]->reach[group] = value.number_or_nan();
-      }
-      const auto similarities = points[point].optional("trial_token_similarities");
-      for (const Side side :
-           similarities ? whole.settings.simulation.model.sides() : std::vector<Side>{}) {
-        auto index = own.begin();
-        for (const JsonField& value : saved.items((*similarities)[name_of(side)], own.size())) {
-          whole.series[series].points[point].trials[*index++]->token_similarity[side] =
-              value.number_or_nan();
-        }
-      }
+      add_trials(whole.series[series].points[point], points[point],
+                 trials_of_shard(whole, series, point, saved.shard), saved);
     }
   }
 }

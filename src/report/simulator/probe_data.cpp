@@ -16,6 +16,7 @@ Json point_json(const Point& point, bool is_shard) {
   std::vector<std::int64_t> indices;
   std::vector<double> rates;
   std::vector<double> ratios;
+  std::vector<double> corrections;
   PerSide<std::vector<double>> similarities;
   PerGroup<std::vector<double>> reaches;
   for (std::int64_t index = 0; index < std::ssize(point.trials); ++index) {
@@ -23,6 +24,7 @@ Json point_json(const Point& point, bool is_shard) {
     indices.push_back(index);
     rates.push_back(point.trials[index]->rate);
     ratios.push_back(point.trials[index]->bound_ratio);
+    corrections.push_back(point.trials[index]->width_correction);
     for (const Side side : both_sides)
       similarities[side].push_back(point.trials[index]->token_similarity[side]);
     for (const Group group : every<Group>())
@@ -30,6 +32,7 @@ Json point_json(const Point& point, bool is_shard) {
   }
   Json json = depths_json(point.model);
   json["width"] = point.width > 0 ? Json(point.width) : Json();
+  if (!point.measured_widths.empty()) json["measured_widths"] = point.measured_widths;
   json["rate"] = is_shard ? Json() : Json(point.rate());
   json["rate_ci"] = is_shard ? Json() : interval_json(point.rate_interval());
   json["trials"] = rates;
@@ -46,6 +49,7 @@ Json point_json(const Point& point, bool is_shard) {
       json["trial_token_similarities"][name_of(side)] = similarities[side];
     json["trial_indices"] = indices;
     json["trial_bound_ratios"] = ratios;
+    if (point.is_estimated()) json["trial_width_corrections"] = corrections;
     for (const Group group : every<Group>()) {
       if (std::any_of(reaches[group].begin(), reaches[group].end(),
                       [](double r) { return r >= 0; }))
@@ -94,6 +98,10 @@ Json series_json(const ProbeResult& result, const Series& series) {
     add_judgement(series.judgement, predicted_slope(result, series), json);
     json["note"] =
         note_json(note_text(series.judgement.value_or(Judgement{}).doubts, RateSource::simulator));
+  } else if (!result.partial && !result.shard) {
+    json["note"] =
+        note_json(note_text(doubts_about(simulated_ladder(result, series.recipe, series.points)),
+                            RateSource::simulator));
   }
   return json;
 }

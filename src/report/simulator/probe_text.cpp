@@ -183,9 +183,7 @@ std::string remedy_for_growth(const ProbeResult& result) {
              "yours works with the same scheme. This gives the multipliers from {}:",
              needs_deepnorm ? "use --scheme deepnorm, and " : "", layers_text(*scaled.base))) +
          fmt::format("  {}{} --optimizer {}\n", join(script, "\n  "),
-                     scaled.base_width
-                         ? fmt::format(" --width {}", s.narrowed_from.value_or(s.shape.width))
-                         : "",
+                     scaled.base_width ? fmt::format(" --width {}", s.shape.width) : "",
                      name_of(s.optimizer));
 }
 
@@ -195,7 +193,7 @@ std::string coverage_text(const Simulation& s) {
                      is_papers ? ". For Adam: --optimizer adam --train all" : "") +
          (s.optimizer == Optimizer::muon ? "Muon is scaled here as PyTorch's match_rms_adamw.\n"
                                          : "") +
-         (s.narrowed_from ? wrapped(narrowing_text(s, false)) : "");
+         (s.narrowed_from ? wrapped(narrowing_text(s)) : "");
 }
 
 /// For a run like real training, whose reader may be after a learning rate.
@@ -265,7 +263,9 @@ std::string probe_text(const ProbeResult& result) {
            "verdict.\n";
   }
   const Series& first = result.series.front();
-  const std::string ending = '\n' + coverage_text(simulation);
+  const std::string estimate = estimate_text(first.points);
+  const std::string ending =
+      '\n' + coverage_text(simulation) + (estimate.empty() ? "" : wrapped(estimate));
   if (!result.is_verification) {
     return about + updates + signs_table(result) + kinds_table(first) + doubts_text(result) +
            ending + learning_rate_text(simulation);

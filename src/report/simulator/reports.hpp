@@ -67,8 +67,9 @@ std::string verdict_text(const std::string& name, Verdict verdict,
 std::string axis_text(const std::vector<Point>& points);
 /// "width 64, ffn 128, 2 heads, relu, layernorm; 4 sequences of 16 tokens".
 std::string shape_text(const Simulation& simulation);
-/// What carries over from a narrowed shape to the real one; empty if it is the real one.
-std::string narrowing_text(const Simulation& simulation, bool is_training);
+std::string narrowing_text(const Simulation& simulation);
+/// Empty if every point ran at its own width.
+std::string estimate_text(const std::vector<Point>& points);
 /// "reverse a sequence".
 std::string task_text(const TrainingSettings& settings);
 /// "300 steps of Adam on every tensor, no warm-up".

@@ -112,7 +112,7 @@ std::string sweep_text(const SweepResult& result) {
                             "the highest workable one: raise --steps.",
                             least_steps_to_stall));
   }
-  if (simulation.narrowed_from) text += wrapped(narrowing_text(simulation, true));
+  if (simulation.narrowed_from) text += wrapped(narrowing_text(simulation));
   return text + (result.partial
                      ? "Partial: the sweep was interrupted. Only complete points are shown.\n"
                      : "");

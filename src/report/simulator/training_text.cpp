@@ -154,7 +154,7 @@ std::string training_text(const TrainingResult& result) {
                           schedule_text(settings), settings.learning_rate)),
       loss_table(result), yardstick.chance, summary_table(result));
   if (result.text) text += wrapped(text_remarks(settings, result.text));
-  if (simulation.narrowed_from) text += wrapped(narrowing_text(simulation, true));
+  if (simulation.narrowed_from) text += wrapped(narrowing_text(simulation));
   return text + (result.partial ? "Partial: the run was interrupted.\n" : "");
 }
 

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "experiment/task.hpp"
 #include "support/table.hpp"
 #include "support/text.hpp"
@@ -60,16 +62,23 @@ std::string shape_text(const Simulation& simulation) {
                      counted(simulation.sequence_length, "token"));
 }
 
-std::string narrowing_text(const Simulation& simulation, bool is_training) {
-  const std::string start =
-      fmt::format("Narrowed from width {}. ", simulation.narrowed_from.value());
-  if (is_training) return start + "The real model may need a far lower learning rate.";
-  // The figures are those of "At a small width" in docs/method.md.
-  return start +
-         "From width 512 to 64, 23 of our 25 verdicts carried over, and all 7 that were bounded at "
-         "64. Slopes differed by up to 0.7. The wide update was 1 to 42 times the narrow one, so "
-         "take "
-         "no learning rate from this run.";
+std::string narrowing_text(const Simulation& simulation) {
+  return fmt::format("Narrowed from width {}. The real model may need a far lower learning rate.",
+                     simulation.narrowed_from.value());
+}
+
+std::string estimate_text(const std::vector<Point>& points) {
+  std::vector<std::int64_t> widths;
+  for (const Point& point : points) {
+    if (point.is_estimated())
+      widths.insert(widths.end(), point.measured_widths.begin(), point.measured_widths.end());
+  }
+  if (widths.empty()) return {};
+  const auto [least, most] = std::minmax_element(widths.begin(), widths.end());
+  return fmt::format(
+      "The updates are estimates for the real width, from runs at widths {} to {}. Their intervals "
+      "include the error of that step.",
+      *least, *most);
 }
 
 std::string task_text(const TrainingSettings& settings) {

@@ -1,0 +1,28 @@
+#pragma once
+
+// A wide model's rate, from runs at small widths in which each tensor's step is scaled by its power
+// of the width. "At the real width" in docs/method.md has the evidence.
+
+#include <span>
+
+#include "deepnorm/probe.hpp"
+#include "model/network.hpp"
+
+namespace deepnorm {
+
+/// The widths that a point of this size is estimated from; only its own if that is as quick.
+std::vector<std::int64_t> widths_to_measure(const Simulation& simulation, const Point& point);
+
+/// The point's stacks and multipliers, at one of its measured widths.
+Network measured_network(const Simulation& simulation, const Point& point, const Recipe& recipe,
+                         std::int64_t width);
+
+/// The measured width at which a point's kinds are measured.
+inline std::int64_t width_of_kinds(const Point& point) {
+  return point.measured_widths[point.measured_widths.size() / 2];
+}
+
+/// From a trial at each of the point's measured widths.
+Trial estimate(const Point& point, std::span<const Trial> measured);
+
+}  // namespace deepnorm
