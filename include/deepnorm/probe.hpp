@@ -140,6 +140,7 @@ struct LadderDoubt {
     narrow_span,
     saturated,  ///< rms(ΔF) of a real step
     undecided,
+    levelling,     ///< the slope, and the ends of a deeper ladder
     late_growth,   ///< the slope, and the depths that it spans
     growing_kind,  ///< its slope
     no_similarity,

@@ -15,9 +15,19 @@
 namespace deepnorm {
 
 /// A part of a model that an observation may lack.
-enum class Aspect { forward, gradients, weights, optimizer, steps, other_sequences, future };
+enum class Aspect {
+  forward,
+  gradients,
+  weights,
+  optimizer,
+  steps,
+  other_sequences,
+  future,
+  first_loss
+};
 inline Spellings spellings(Aspect) {
-  return {"forward", "gradients", "weights", "optimizer", "steps", "other_sequences", "future"};
+  return {"forward", "gradients",       "weights", "optimizer",
+          "steps",   "other_sequences", "future",  "first_loss"};
 }
 
 struct SeenSublayer {

@@ -327,6 +327,7 @@ Observation read_observation(const JsonField& document) {
   if (seen.rehearsal && !steps.across_first_axis) seen.unseen.insert(Aspect::other_sequences);
   if (seen.rehearsal && !steps.from_future && steps.is_causal != false)
     seen.unseen.insert(Aspect::future);
+  if (seen.rehearsal && std::isnan(steps.chance)) seen.unseen.insert(Aspect::first_loss);
   if (const auto list = document.optional("optimizers")) seen.optimizers = read_optimizers(*list);
   if (!seen.optimizers.empty()) seen.unseen.erase(Aspect::optimizer);
   return seen;

@@ -27,6 +27,7 @@ Rehearsal read_rehearsal(const JsonField& field) {
                  .stream_dropout = texts_of(field["stream_dropout"]),
                  .heavy_dropout = texts_of(field["heavy_dropout"]),
                  .is_resumed = field["resumed"].boolean()};
+  if (const auto own = field.optional("distinct_tokens")) seen.has_distinct_tokens = own->boolean();
   if (const auto axis = field.optional("time_axis")) seen.time_axis = axis->whole(0, 1);
   if (const auto causal = field.optional("causal")) seen.is_causal = causal->boolean();
   for (const JsonField& loss : field["losses"].items()) seen.losses.push_back(loss.number_or_nan());

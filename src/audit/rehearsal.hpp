@@ -45,7 +45,8 @@ struct RehearsedTensor {
 struct Leak {
   double others = 0;
   double own = 0;
-  double output_rms = 0;
+  /// What rounding alone may give.
+  double rounding = 0;
 };
 
 struct Rehearsal {
@@ -68,6 +69,8 @@ struct Rehearsal {
   std::vector<std::string> heavy_dropout{};
   /// The optimizer has taken steps before.
   bool is_resumed = false;
+  /// Without that, the tokens are alike in any model, and query and key get no gradient.
+  bool has_distinct_tokens = true;
 
   [[nodiscard]] bool has_steps() const { return losses.size() > 1; }
 };

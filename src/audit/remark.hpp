@@ -59,14 +59,15 @@ enum class Topic {
   stored_rate, give_base, wrong_decay, unscaled_epsilon, still_grows, no_group, two_groups, frozen,
   muon_on_table,
   // A rehearsal.
-  loss_not_finite, step_not_finite, high_first_loss, climbs, overshoots, no_progress, huge_step,
+  loss_not_finite, gradient_not_finite, step_not_finite, still_layers, slow_adapter,
+  high_first_loss, climbs, overshoots, no_progress, huge_step,
   lost_steps, without_gradient, unused, decay_dominates, epsilon_dominates, saturated_attention,
   mixed_sequences, unknown_time_axis, sees_future, stream_dropout, heavy_dropout, collapsed, stream_explodes,
-  out_of_line, memorized, not_stepped,
+  out_of_line, stream_leaps, memorized, not_stepped,
   // Making and applying a plan.
   other_sites, fitting_schemes, not_understood, cannot_absorb, layer_scale, idle_experts,
   kept_values, explicit_forward, scaled_embedding, shrunk_last_norm, untie_head, scaled_query,
-  no_width_rule, try_measured, other_transfer, own_multiplier, same_multiplier, trained_base,
+  no_width_rule, try_measured, other_transfer, own_multiplier, width_multiplier, same_multiplier, trained_base,
   unknown_rows, other_multiplier, missing_last_norm, may_be_trained, cannot_tell_trained, uninitialized,
   // clang-format on
 };

@@ -79,7 +79,10 @@ Rung read_rung(const JsonField& field, const Point& point, const OutsideRates::D
             .stacks = {{.token_similarity =
                             std::max(point.token_similarity(), details.encoder_token_similarity),
                         .branch_share = number("branch_share")}},
-            .moved_share = number("moved_share")};
+            .moved_share = number("moved_share"),
+            .lacks_encoder_similarity = details.layers[Side::encoder] &&
+                                        details.layers[Side::decoder] &&
+                                        !details.encoder_token_similarity};
   if (const auto is_cut = field.optional("gradient_is_cut"))
     rung.gradient_is_cut = is_cut->boolean();
   if (const auto larger = field.optional("larger_step_trials")) {

@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <set>
+#include <span>
 
 #include "deepnorm/growth.hpp"
 #include "experiment/ladder.hpp"
@@ -126,8 +127,13 @@ bool would_lift_total(const Ladder& ladder, const std::string& name, const FitSa
   const std::optional<LineFit> late = sample_of_kind(ladder, name, middle->point.size()).fit();
   if (!late || verdict_on(late->interval) != Verdict::grows) return false;
   const double span = whole.last->size() / whole.first->size();
+  // The embeddings and the head, whose names hold no number, can hide all of the layers.
+  double in_layers = 0;
+  for (const auto& [other, rates] : top->kinds)
+    in_layers += other.find('*') == std::string::npos ? 0 : reach_at(*top, other);
+  const double total = in_layers > 0 ? std::min(in_layers, top->point.rate()) : top->point.rate();
   return reach_at(*top, name) * (std::pow(span, late->slope) - 1) >
-         top->point.rate() * (std::pow(span, slope_threshold) - 1);
+         total * (std::pow(span, slope_threshold) - 1);
 }
 
 /// The steepest kind that a flat total hides.
@@ -208,6 +214,18 @@ void doubt_deep_end(const Ladder& ladder, const FitSample& whole,
                       .depths = {deep.first->model.depth(), deep.last->model.depth()}});
 }
 
+/// A pre-norm scheme's update rises for some way above its base.
+bool may_be_levelling(const Ladder& ladder) {
+  const std::vector<Rung>& rungs = ladder.rungs;
+  if (!ladder.theory_predicts_level || rungs.size() < 3 ||
+      rungs.front().point.width != rungs.back().point.width)
+    return false;
+  FitSample end;
+  for (const Rung& rung : std::span(rungs).last(2)) end.add(rung.point);
+  const std::optional<LineFit> fit = end.fit();
+  return fit && verdict_on(fit->interval) != Verdict::grows;
+}
+
 LadderDoubt ladder_from(DoubtKind kind, std::int64_t depth) {
   return {.kind = kind, .depths = {depth, least_span * std::min(depth, max_layers / least_span)}};
 }
@@ -262,8 +280,13 @@ Ladder simulated_ladder(const ProbeResult& result, const Recipe& recipe,
     }
   }
   for (const Group group : every<Group>()) ladder.levels_off[name_of(group)] = false;
-  for (const auto& [group, slope] : predicted_slopes(result.settings.simulation, recipe, points))
+  const std::map<Group, double> slopes =
+      predicted_slopes(result.settings.simulation, recipe, points);
+  ladder.theory_predicts_level = !slopes.empty();
+  for (const auto& [group, slope] : slopes) {
     ladder.levels_off[name_of(group)] = slope <= 0;
+    ladder.theory_predicts_level = ladder.theory_predicts_level && slope <= 0;
+  }
   ladder.theory_rules_out_collapse =
       doubt_about_reach(points.back().model, recipe, result.settings.simulation.optimizer).empty();
   if (recipe.base && !points.front().in_fit)
@@ -299,7 +322,9 @@ Judgement judge(const Ladder& ladder) {
                          : LadderDoubt{DoubtKind::narrow_span});
   }
   // Shards of the first release, batches of one token and some outside rates have no similarity.
-  if (!ladder.rungs.back().point.token_similarity() && !ladder.theory_rules_out_collapse)
+  const Rung& top = ladder.rungs.back();
+  if ((!top.point.token_similarity() || top.lacks_encoder_similarity) &&
+      !ladder.theory_rules_out_collapse)
     doubts.push_back({DoubtKind::no_similarity});
 
   Judgement judgement;
@@ -309,7 +334,10 @@ Judgement judge(const Ladder& ladder) {
     judgement.slope_interval = fit->interval;
   }
   if (fit && !voids_slopes(doubts) && sample.spans_enough()) {
-    if (verdict_on(fit->interval) == Verdict::grows) {
+    if (verdict_on(fit->interval) == Verdict::grows && may_be_levelling(ladder)) {
+      doubts.push_back(ladder_from(DoubtKind::levelling, top.point.model.depth() / 2));
+      doubts.back().value = fit->slope;
+    } else if (verdict_on(fit->interval) == Verdict::grows) {
       // The other doubts could only have hidden growth.
       judgement.verdict = Verdict::grows;
       doubts.clear();
@@ -358,6 +386,10 @@ std::vector<KindReach> kinds_of(const Ladder& ladder, const std::optional<Judgem
     kind.slope_interval = fit->interval;
     if (!judgement || !sample.spans_enough() || voids_slopes(judgement->doubts)) continue;
     const Verdict own = verdict_on(fit->interval);
+    // A collapse flattens any kind.
+    if (own == Verdict::bounded &&
+        ladder.rungs.back().point.token_similarity() > collapse_threshold)
+      continue;
     if (own != Verdict::grows || !is_flat || would_lift_total(ladder, name, sample))
       kind.verdict = own;
   }

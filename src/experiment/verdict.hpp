@@ -29,6 +29,7 @@ struct Rung {
   bool gradient_is_cut = false;
   std::optional<double> larger_step_rate{};
   bool has_unregistered_weights = false;
+  bool lacks_encoder_similarity = false;
   /// Each kind's rates, in the trials that measured it.
   std::map<std::string, std::vector<double>> kinds{};
 };
@@ -40,6 +41,7 @@ struct Ladder {
   std::optional<double> learning_rate{};
   Precision precision = Precision::float64;
   bool theory_rules_out_collapse = false;
+  bool theory_predicts_level = false;
   /// Only if the rungs below it are left out of the fit.
   std::optional<std::int64_t> base_depth{};
   /// Whether the theory expects each kind's reach to level off. Empty for rates from outside.

@@ -13,13 +13,16 @@ namespace {
 
 using Words = std::vector<std::string>;
 
-/// "attn.useGLU" has the words attn, use and glu.
+/// "attn.useGLU" has the words attn, use and glu, and "LSTMModel" has lstm and model.
 Words words_in(std::string_view text) {
   Words words;
   unsigned char last = 0;
-  for (const unsigned char letter : text.substr(0, 200)) {
+  for (std::size_t i = 0; i < std::min<std::size_t>(text.size(), 200); ++i) {
+    const auto letter = static_cast<unsigned char>(text[i]);
     if (std::isalpha(letter)) {
-      if (!std::isalpha(last) || (std::islower(last) && std::isupper(letter))) words.emplace_back();
+      const bool leads = i + 1 < text.size() && text[i + 1] >= 'a' && text[i + 1] <= 'z';
+      if (!std::isalpha(last) || (std::isupper(letter) && (std::islower(last) || leads)))
+        words.emplace_back();
       words.back() += static_cast<char>(std::tolower(letter));
     }
     last = letter;
@@ -36,14 +39,17 @@ Words listed(const JsonField& list) {
   return {parts.begin(), parts.end()};
 }
 
-/// A setting that is switched off bears on nothing. One that is a reference may be anything.
+/// A setting that is switched off bears on nothing, unless the row looks for that. One that is a
+/// reference may be anything.
 bool is_suspect(const JsonField& value, const JsonField& row) {
   if (value.is_null()) return false;
   const std::string line = value.is_object() ? "" : value.line();
   if (line.find("${") != std::string::npos) return !row.has("value");
   if (row.has("above")) return parse_real(line).value_or(0) > row["above"].number();
   const Words words = words_in(line);
-  if (words == Words{"false"} || words == Words{"none"} || parse_real(line) == 0) return false;
+  const bool is_off = words == Words{"false"} || words == Words{"none"};
+  if (row.has("off")) return is_off;
+  if (is_off || parse_real(line) == 0) return false;
   if (row.has("value")) return shares(words, listed(row["value"]));
   if (!row.has("plain")) return true;
   const Words plain = listed(row["plain"]);
@@ -97,10 +103,13 @@ void ConfigRules::require_settled(std::string_view setting, Side side, bool is_g
     std::vector<Words> groups;
     for (const JsonField& group : row["key"].items()) groups.push_back(listed(group));
     const Words exceptions = row.has("unless") ? listed(row["unless"]) : Words{};
+    const Words allowed = row.has("only") ? listed(row["only"]) : Words{};
+    const auto is_foreign = [&](const std::string& word) { return !shares({word}, allowed); };
     for (std::size_t index = 0; index < keys.size(); ++index) {
       const ConfigKey& key = keys[index];
       const auto has_one = [&](const Words& group) { return shares(names[index], group); };
       if (!std::all_of(groups.begin(), groups.end(), has_one) || has_one(exceptions)) continue;
+      if (!allowed.empty() && std::ranges::any_of(names[index], is_foreign)) continue;
       for (const JsonField& item :
            key.value.is_array() ? key.value.items() : std::vector{key.value}) {
         if (--patience > 0 && !is_suspect(item, row)) continue;

@@ -103,7 +103,11 @@ std::int64_t ModelConfig::layers(Arch arch, Side side) {
     const std::optional<JsonField> field = rules_.find("layers", side, own_only);
     if (!field) return std::ssize(layer_kinds(side));
     rules_.require_settled("layers", side, true);
-    const std::int64_t depth = field->whole(1, max_layers);
+    const std::optional<JsonField> block = rules_.find("layers_in_a_block", side);
+    const std::int64_t each = block ? block->whole(1, max_layers) : 1;
+    const std::int64_t depth = each * field->whole(1, max_layers / each);
+    if (block)
+      assume(fmt::format("the file counts blocks of {} layers, so there are {}.", each, depth));
     const std::int64_t listed = std::ssize(if_readable([&] { return layer_kinds(side); }));
     if (listed > 0 && listed != depth) {
       assume(

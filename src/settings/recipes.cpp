@@ -228,9 +228,10 @@ void reproduce_recipes(const std::vector<Recipe>& recipes, const Model& model, S
   std::vector<std::string> names;
   for (const Recipe& recipe : recipes) {
     const bool has_file = !is_built_in(recipe.scheme);
-    names.push_back(has_file ? fmt::format("scheme-{}.json", names.size() + 1)
+    names.push_back(has_file ? fmt::format("\"$schemes\"/{}.json", names.size() + 1)
                              : recipe.scheme.name);
     if (!has_file) continue;
+    if (script.size() == 1) script.insert(script.begin(), "schemes=$(mktemp -d)");
     script.insert(script.end() - 1,
                   fmt::format("printf '%s\\n' {} > {}",
                               shell_word(json_text(scheme_json(recipe.scheme))), names.back()));

@@ -39,7 +39,9 @@ def drawn(draw: random.Random, width: int) -> str:
 
 def result(words: str) -> Any:
     command = [sys.argv[1], *words.split(), "--json", *sys.argv[2:]]
-    return json.loads(subprocess.run(command, capture_output=True, check=False).stdout)["results"][0]
+    return json.loads(subprocess.run(command, capture_output=True, check=False).stdout)["results"][
+        0
+    ]
 
 
 def main() -> None:

@@ -73,7 +73,9 @@ def nameless(layers, rule=post_norm, norm=nn.LayerNorm, alpha=None, causal=False
 
 
 def tokens(batch=2, length=5):
-    return torch.randn(batch, length, WIDTH, generator=torch.Generator().manual_seed(1))
+    generator = torch.Generator().manual_seed(1)
+    values = torch.randn(batch, length, WIDTH, generator=generator, device="cpu")
+    return values.to(torch.get_default_device())
 
 
 def causes(result):

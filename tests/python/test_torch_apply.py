@@ -249,6 +249,7 @@ def test_a_model_that_is_converted_in_inference_mode_trains():
     assert model[0].f.p.weight.grad.any()
 
 
+@pytest.mark.cpu
 def test_autocast_keeps_no_old_weights():
     model = nameless(2, alpha=1)
     with torch.autocast("cpu"):
@@ -305,3 +306,30 @@ def test_the_twin_in_the_language_of_mup_passes():
     for block in model:
         block.f[1] = nn.Tanh()
     assert dn.audit(model, tokens())["verdict"] == "fail"
+
+
+def test_a_pruned_model_is_still_a_trained_one():
+    model = nameless(3)
+    for block in model:
+        block.n.weight.data.normal_(1, 0.01)
+    plan = dn.plan(nameless(3), tokens())
+    for block in model[1::2]:
+        block.f[0].weight.data.zero_()
+    refused(model, "look trained", plan)
+
+
+def test_a_trained_head_gives_away_a_model_without_gains():
+    model, example = tiny("olmo", 2, transformers.AutoModelForCausalLM)
+    optimizer = torch.optim.Adam(model.lm_head.parameters(), 1e-3)
+    for _ in range(20):
+        optimizer.zero_grad()
+        model(**example | {"labels": example["input_ids"]}).loss.backward()
+        optimizer.step()
+    refused(model, "look trained", example, scheme="gpt2")
+
+
+def test_a_buffer_of_indices_must_be_initialized_too():
+    model, example = tiny("bert", 2)
+    plan = dn.plan(model, example)
+    next(b for name, b in model.named_buffers() if name.endswith("position_ids")).fill_(2**60)
+    refused(model, "position_ids", plan)

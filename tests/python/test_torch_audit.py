@@ -106,7 +106,7 @@ UNREADABLE = {
     "a scrambled skip": lambda b, x: b.n(b.k * x.mT.reshape(x.shape) + b.f(x)),
     "scrambled tokens": lambda b, x: b.n((b.k * x + b.f(x)).transpose(0, 1).reshape(x.shape)),
     "a norm over tokens": lambda b, x: (y := b.k * x + b.f(x)) / y.std(1, keepdim=True),
-    "a hidden kernel": lambda b, x: b.n(b.k * x + torch.from_numpy(b.f(x).detach().numpy())),
+    "a hidden kernel": lambda b, x: b.n(b.k * x + torch.from_numpy(b.f(x).numpy(force=True)).to(x)),
 }
 
 

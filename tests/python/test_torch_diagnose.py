@@ -12,6 +12,7 @@ from stacks import WIDTH, Thing, causes, nameless, pre_norm, tokens
 from torch import nn
 from torch.nn import functional
 from torch.optim import Adam, AdamW
+from torch.optim.lr_scheduler import CyclicLR, LambdaLR
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 
@@ -94,7 +95,7 @@ def test_a_fault_in_the_model(cause):
 def test_a_fault_in_the_steps(cause, dtype, build):
     model, example = llama()
     optimizer = build(model.to(dtype).parameters())
-    torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step / 1000)
+    LambdaLR(optimizer, lambda step: step / 1000)
     assert causes(dn.diagnose(model, example, optimizer)) == [cause]
 
 
@@ -110,6 +111,70 @@ def test_in_a_run_it_names_the_first_layer_out_of_line():
         layer.self_attn.q_proj.weight.data *= 1e3
     (finding,) = dn.diagnose(model, example, optimizer)["findings"]
     assert (finding["cause"], finding["tensors"]) == ("out_of_line", ["model.layers.3"])
+
+
+def test_a_leap_of_the_stream_is_not_blamed_on_the_layers_below():
+    model, example = llama(6)
+    for name, gain in model.named_parameters():
+        gain.data += 0.01 * torch.randn_like(gain) * ("norm" in name)
+    model.model.layers[1].mlp.down_proj.weight.data *= 1e6
+    assert dn.diagnose(model, example)["findings"][0]["tensors"] == ["model.layers.1"]
+
+
+@pytest.mark.parametrize(("length", "padding"), [(256, 0), (16, 6)])
+def test_a_missing_mask_shows_in_long_and_in_padded_sequences(length, padding):
+    model, _ = tiny("bert", 2, transformers.AutoModelForMaskedLM)
+    mask = (torch.arange(length) < length - padding).long().expand(2, -1)
+    example = {"input_ids": torch.randint(2, 128, (2, length)) * mask, "attention_mask": mask}
+    assert causes(dn.diagnose(model, example, causal=True)) == ["sees_future"]
+
+
+def test_a_leak_in_train_mode_alone():
+    model, example = llama()
+    model.model.layers[1].mlp.register_forward_hook(
+        lambda m, _x, y: y - m.training * y.mean(1, keepdim=True)
+    )
+    assert causes(dn.diagnose(model, example)) == ["sees_future"]
+
+
+@pytest.mark.parametrize("keys", [("input_ids", "labels"), ("decoder_input_ids", "input_ids")])
+def test_an_encoder_may_see_its_whole_input(keys):
+    model, _ = tiny("bart", 2, transformers.AutoModelForSeq2SeqLM)
+    result = dn.diagnose(model, {key: torch.randint(2, 128, (2, 8)) for key in keys})
+    assert result["verdict"] == "pass" and "future" not in result["not_checked"]
+
+
+@pytest.mark.parametrize("shape", [(2, 8), (2, 1)])
+def test_one_token_is_no_collapse(shape):
+    model, example = llama()[0], torch.ones(shape, dtype=torch.long)
+    assert dn.diagnose(model, example, AdamW(model.parameters()))["verdict"] == "pass"
+
+
+def test_the_peak_is_the_schedulers_own():
+    model, example = llama()
+    noam = AdamW(model.parameters(), 1)
+    schedules = [LambdaLR(noam, lambda t: 64**-0.5 * min((t + 1) ** -0.5, (t + 1) * 4000**-1.5))]
+    assert dn.diagnose(model, example, noam)["verdict"] == "pass"
+    cyclic = AdamW(model.parameters())
+    schedules.append(CyclicLR(cyclic, 1e-3, 100, cycle_momentum=False))
+    assert "rate_too_high" in causes(dn.diagnose(model, example, cyclic))
+
+
+def test_layers_that_stand_still_under_a_head_that_learns():
+    model, example = llama()
+    inner = list(model.model.layers.parameters())
+    outer = [p for name, p in model.named_parameters() if "layers" not in name]
+    optimizer = AdamW([{"params": inner, "lr": 1e-12}, {"params": outer}])
+    assert causes(dn.diagnose(model, example, optimizer)) == ["no_progress"]
+
+
+def test_copies_have_the_hooks_and_attributes_and_leave_no_state():
+    model = nameless(1, lambda b, x: b.log.append(b.count.add_(1)) or b.n(x + b.f(x) * b.n.bias.c))
+    for block in model:
+        block.log, block.count, block.n.bias.c = [], torch.zeros(()), 0.5
+    model[0].n.weight.register_hook(lambda gradient: gradient * torch.nan)
+    assert causes(dn.diagnose(model, tokens())) == ["not_finite"]
+    assert (model[0].log, model[0].count) == ([], 0)
 
 
 @pytest.mark.parametrize("family", ["albert", "mamba", "mixtral", "longformer"])
@@ -131,6 +196,7 @@ def test_tokens_may_come_first():
     layer = nn.TransformerEncoderLayer(WIDTH, 2, 128)
     model = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
     assert dn.diagnose(model, tokens(5, 3))["verdict"] == "pass"
+    assert dn.diagnose(model, tokens(5, 1))["verdict"] == "pass"
     model = nameless(1, lambda b, x: b.n(x + b.f(x.transpose(0, 1)).transpose(0, 1)))
     assert dn.diagnose(model, tokens(5, 3))["verdict"] == "inconclusive"
 
@@ -147,6 +213,7 @@ def test_selective_checkpointing_cuts_no_gradient():
     assert dn.audit(model, tokens(), optimizer=AdamW(model.parameters()))["verdict"] == "pass"
 
 
+@pytest.mark.cpu
 def test_autocast_inside_forward_hides_no_step():
     def rate(model):
         return dn.measure(model, Adam(model.parameters()), tokens())["results"][0]["points"][0][
@@ -235,6 +302,9 @@ def pair(layers):
         (lambda: dn.verify(pair, tokens(), sizes=[2, 16]), "layers, width"),
         (lambda: dn.verify(pair, tokens(), trials="4"), "whole numbers"),
         (lambda: dn.verify(pair, tokens(), loss=torch.ones(1)), "loss must be a function"),
+        (lambda: dn.verify(pair, tokens(), sizes=[(2, 8), (4, 64)]), "make.layers, width."),
+        (lambda: dn.diagnose(Thing(), tokens(), loss=nn.MSELoss()), "output alone"),
+        (lambda: dn.diagnose(Thing(), tokens(0)), "empty"),
         (lambda: dn.verify(pair(2), tokens()), "make must be a function"),
         (lambda: dn.diagnose(Thing(), tokens(), Adam), "torch.optim.Optimizer"),
         (lambda: dn.diagnose(Thing(), tokens(), causal="yes"), "causal is 'yes'"),

@@ -224,3 +224,76 @@ def test_a_muon_that_takes_no_groups_gets_an_adamw_beside_it():
     assert (
         dn.audit(model, tokens(), plan=plan, optimizer=[muon, adam], lr=1e-3)["verdict"] == "pass"
     )
+
+
+def step_ratio(model, take):
+    """Of an absorbed matrix over its sibling. Adam's first step is the rate in every value."""
+    pair = model[1].f[2].weight, model[1].f[0].weight
+    before = [each.detach().clone() for each in pair]
+    take()
+    last, first = ((a - b).abs().max().item() for a, b in zip(pair, before, strict=True))
+    return last / first
+
+
+@pytest.mark.parametrize("place", ["closure", "pre_hook", "post_hook"])
+def test_a_rate_that_is_set_inside_step_keeps_the_multipliers(place):
+    model, plan = applied()
+    optimizer = dn.optimizer(Adam, model, plan, lr=1e-3)
+
+    def set_rates(*_):
+        for group in optimizer.param_groups:
+            group["lr"] = 5e-4
+
+    if place != "closure":
+        getattr(optimizer, f"register_step_{place}")(set_rates)
+    step(model)
+    ratio = step_ratio(model, lambda: optimizer.step(set_rates if place == "closure" else None))
+    assert ratio == pytest.approx(8**-0.25, rel=1e-3)
+    assert {group["lr"] for group in optimizer.param_groups} == {5e-4}
+
+
+def test_a_stock_optimizer_with_the_state_of_ours_is_caught():
+    model, plan = applied()
+    stock = AdamW(dn.param_groups(model, plan, lr=1e-3))
+    stock.load_state_dict(dn.optimizer(AdamW, model, plan, lr=1e-3).state_dict())
+    assert dn.audit(model, tokens(), plan=plan, optimizer=stock)["verdict"] == "fail"
+    with pytest.raises(deepnorm.InputError, match="would lose"):
+        step(model, stock)
+
+
+@pytest.mark.parametrize("way", ["one each", "added group", "lamb", "assign"])
+def test_other_ways_to_ignore_the_plan(way):
+    model, plan = applied(optimizer="lamb", base_layers=None) if way == "lamb" else applied()
+    last = model[1].f[2].weight.requires_grad_(way != "added group")
+    if way == "one each":
+        optimizers = [AdamW([each]) for each in model.parameters()]
+    elif way == "lamb":
+        optimizers = [Lamb(model.parameters(), lr=1e-3, weight_decay=0.1)]
+    else:
+        optimizers = [dn.optimizer(AdamW, model, plan, lr=1e-3)]
+        step(model, *optimizers)
+    if way == "added group":
+        optimizers[0].add_param_group({"params": [last.requires_grad_()]})
+    elif way == "assign":
+        model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
+    with pytest.raises(deepnorm.InputError, match="No step was taken"):
+        step(model, *optimizers)
+
+
+def test_groups_must_be_for_the_plan_that_was_applied():
+    model = nameless(4, pre_norm)
+    dn.apply(model, tokens(), scheme="completep", base_layers=1)
+    with pytest.raises(deepnorm.InputError, match="a multiplier of 0.25"):
+        dn.param_groups(model, tokens(), lr=1e-3, scheme="completep", base_layers=4)
+
+
+def test_adadelta_is_no_adam():
+    with pytest.raises(deepnorm.InputError, match="does not step as"):
+        dn.optimizer(torch.optim.Adadelta, *applied(), lr=1)
+
+
+def test_a_checkpoint_with_its_plan_loads_by_default(tmp_path):
+    model, plan = applied()
+    torch.save({"plan": plan}, tmp_path / "saved.pt")
+    assert torch.load(tmp_path / "saved.pt")["plan"] == plan
+    assert dn.optimizer(AdamW, model, torch.load(tmp_path / "saved.pt")["plan"], lr=1).param_groups

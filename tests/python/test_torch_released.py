@@ -8,6 +8,8 @@ import pytest
 import torch
 from released import CASES, EXAMPLE, Net, step
 
+pytestmark = pytest.mark.cpu
+
 FIXTURES = Path(__file__).parents[1] / "fixtures/torch-0.2.0"
 
 

@@ -11,6 +11,8 @@ from families import tiny
 from safetensors.torch import load_file, save_file
 from torch import distributed
 
+pytestmark = pytest.mark.cpu
+
 SETTINGS = {"scheme": "completep", "base_layers": 1}
 
 

@@ -218,6 +218,7 @@ def test_measured_multipliers_hold_a_block_with_no_known_roles(family):
         assert least < last / first < most
 
 
+@pytest.mark.cpu
 def test_a_saved_plan_serves_optax(tmp_path):
     pytest.importorskip("optax")
     example = runpy.run_path(str(Path(__file__).parents[2] / "docs/jax/follow_plan.py"))
@@ -245,3 +246,14 @@ def test_a_saved_plan_serves_optax(tmp_path):
         torch.testing.assert_close(
             p.data, torch.tensor(values[name].tolist()), atol=1e-6, rtol=1e-4
         )
+
+
+def test_a_count_of_one_is_no_multiplier():
+    plan = dn.plan(build("gpt2", 16, 32), EXAMPLE, base=build("gpt2", 2, 8))
+    assert numbers(plan, r"attn\.c_proj\.weight") == pytest.approx(1 / 4 / 8)
+
+
+def test_a_width_multiplier_in_forward_is_not_applied_twice():
+    large, small = build("granite", 2, 64, logits_scaling=4.0), build("granite", 2, 16)
+    with pytest.raises(deepnorm.InputError, match="logits_scaling"):
+        dn.plan(large, EXAMPLE, base=small, scheme="completep")

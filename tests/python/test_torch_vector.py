@@ -8,6 +8,8 @@ import torch
 from safetensors.torch import load_file
 from transformers import LlamaConfig, LlamaModel
 
+pytestmark = pytest.mark.cpu
+
 CONFIG = LlamaConfig(num_hidden_layers=32, num_attention_heads=32, num_key_value_heads=8)
 NAMES = {
     "self_attn.q_proj": "self_attn.q_proj",

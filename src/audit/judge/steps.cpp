@@ -11,7 +11,9 @@ namespace deepnorm {
 namespace {
 
 constexpr double least_progress = 1e-3;
+constexpr double least_relative_steps = 1e-6;
 constexpr double most_relative_step = 1;
+constexpr double most_trained_loss_over_chance = 5;
 constexpr double least_changed = 0.5;
 constexpr double most_shrinkage = 0.5;
 constexpr double least_gradient_over_epsilon = 0.1;
@@ -67,11 +69,16 @@ class StepJudge {
     for (const std::string& module : run_.heavy_dropout) fail({Topic::heavy_dropout}, module);
     if (std::isnan(run_.losses.front())) return fail({Topic::loss_not_finite}, "the loss");
     // Both must be high, since the user's loss need not be a cross-entropy.
-    if (!is_trained_ && run_.excess_loss > tolerable_excess &&
-        run_.losses.front() > run_.chance + tolerable_excess)
+    const double excess = std::max(
+        tolerable_excess, is_trained_ ? (most_trained_loss_over_chance - 1) * run_.chance : 0);
+    if (run_.excess_loss > excess && run_.losses.front() > run_.chance + excess)
       fail({Topic::high_first_loss, {run_.losses.front(), run_.chance}}, "the logits");
     judge_layers();
     if (run_.has_steps()) return judge_steps();
+    for (const RehearsedTensor& one : run_.tensors) {
+      if (one.has_gradient && std::isnan(one.gradient))
+        fail({Topic::gradient_not_finite}, one.name);
+    }
     if (seen_.saw(Aspect::optimizer)) audit_.doubts.push_back({Topic::not_stepped});
   }
 
@@ -117,11 +124,14 @@ class StepJudge {
     for (const RehearsedTensor& one : run_.tensors) {
       const SeenTensor& tensor = *by_name_.at(one.name);
       // A gradient of 0 can be right: for a key's bias, or until a matrix of zeros has moved.
-      const bool is_dead = run_.has_steps() && tensor.purpose == Purpose::matrix;
+      const bool is_dead =
+          run_.has_steps() && run_.has_distinct_tokens && tensor.purpose == Purpose::matrix;
       if (one.has_gradient.value_or(false) || (one.has_gradient && !is_dead)) continue;
       const bool is_optional =
           tensor.purpose == Purpose::unreached && optional.contains(item_of(one.name));
-      const bool is_needed = (tensor.is_in_layer || tensor.holds_tokens) && !is_optional;
+      const bool is_needed =
+          (tensor.is_in_layer || tensor.holds_tokens || tensor.purpose == Purpose::head) &&
+          !is_optional;
       is_needed && (one.has_gradient || !one.may_be_idle)
           ? fail({Topic::without_gradient}, one.name)
           : unused.push_back(one.name);
@@ -130,9 +140,8 @@ class StepJudge {
   }
 
   void judge_leaks() {
-    // Experts' products round differently when the number of their tokens changes.
     const auto leaks = [](const std::optional<Leak>& leak) {
-      return leak && leak->others > most_leak * leak->own && leak->others > 1e-5 * leak->output_rms;
+      return leak && leak->others > most_leak * leak->own && leak->others > leak->rounding;
     };
     const auto share = [](const std::optional<Leak>& leak) { return leak->others / leak->own; };
     const std::optional<Leak>& across =
@@ -162,7 +171,7 @@ class StepJudge {
     for (const auto& [name, layers] : stacks) {
       look_for_stray_layer(layers);
       if (is_trained_) continue;
-      if (layers.back().token_similarity > most_similarity) {
+      if (run_.has_distinct_tokens && layers.back().token_similarity > most_similarity) {
         first(
             layers,
             [](const RehearsedLayer& one) { return one.token_similarity > most_similarity; },
@@ -183,6 +192,7 @@ class StepJudge {
          {"gradient's rms", &RehearsedLayer::gradient_rms}}};
     std::optional<Remark> found;
     std::size_t lowest = layers.size();
+    bool is_gradient = false;
     for (const auto& [title, member] : measures) {
       std::vector<double> values;
       values.reserve(layers.size());
@@ -194,7 +204,16 @@ class StepJudge {
         if (!(values[i] > most_over_median * median)) continue;
         found = {Topic::out_of_line, {named(layers[i].name), title, values[i], median}};
         lowest = i;
+        is_gradient = member == &RehearsedLayer::gradient_rms;
       }
+    }
+    // Where the stream leaps, the median layer is sick too, and the gradients below stand out.
+    for (std::size_t i = lowest + 1; is_gradient && i < layers.size(); ++i) {
+      if (!(layers[i].stream_rms > most_over_median * layers[i - 1].stream_rms)) continue;
+      found = {Topic::stream_leaps,
+               {named(layers[i].name), layers[i].stream_rms / layers[i - 1].stream_rms}};
+      lowest = i;
+      break;
     }
     // A fresh model's first layer has a far smaller input than the others, and so is always apart.
     if (found && is_trained_) fail(*found, layers[lowest].name);
@@ -220,10 +239,16 @@ class StepJudge {
         losses.back() > 0.5 * losses.front())
       fail({Topic::epsilon_dominates, {median_matrix([](const auto& one) { return one.epsilon; })}},
            "the optimizer");
+    const auto change_in_layers = [&](const auto& one) {
+      return by_name_.at(one.name)->is_in_layer ? one.all_steps / one.norm : std::nan("");
+    };
     const auto is_left_out = [](const Finding& one) { return one.remark.topic == Topic::no_group; };
-    if (audit_.findings.size() == known &&
-        std::none_of(audit_.findings.begin(), audit_.findings.end(), is_left_out))
-      judge_progress();
+    if (audit_.findings.size() > known ||
+        std::any_of(audit_.findings.begin(), audit_.findings.end(), is_left_out))
+      return;
+    judge_progress();
+    if (audit_.findings.size() == known && median_matrix(change_in_layers) < least_relative_steps)
+      fail({Topic::still_layers}, "the optimizer");
   }
 
   /// Without a warm-up the first steps may overshoot, so the best of the later half counts.
@@ -240,6 +265,10 @@ class StepJudge {
     // A running optimizer's momentum comes from other batches, and its rate may have fallen since.
     if (is_trained_ && best < first + tolerable_excess)
       return audit_.doubts.push_back({Topic::memorized, {first, best}});
+    const auto frozen =
+        seen_.names_where([](const SeenTensor& t) { return !t.is_trainable && !t.is_vector(); });
+    if (best < first && std::ssize(frozen) >= std::max<std::int64_t>(2, std::ssize(run_.layers)))
+      return audit_.doubts.push_back({Topic::slow_adapter, {first, best}});
     fail({!rises      ? Topic::no_progress
           : slope > 0 ? Topic::climbs
                       : Topic::overshoots,

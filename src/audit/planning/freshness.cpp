@@ -17,6 +17,18 @@ bool is_planned_gain(const ParameterPlan& tensor) {
   return tensor.role == name_of(Purpose::norm) || tensor.role == name_of(Purpose::outer_norm);
 }
 
+/// Five standard errors are passed by chance once in a million models or so.
+constexpr double chance_limit = 5;
+
+/// In standard errors. Between independent rows of n values, a squared cosine has the mean 1/n and
+/// the variance 2(n − 1)/(n²(n + 2)), and any two pairs of rows are independent.
+double score_of(const Alignment& one) {
+  if (one.rows < 2 || one.columns < 2) return std::nan("");
+  const auto n = static_cast<double>(one.columns);
+  const auto pairs = static_cast<double>(one.rows) * static_cast<double>(one.rows - 1) / 2;
+  return (n * one.mean_square_cosine - 1) / std::sqrt(2 * (n - 1) / (n + 2) / pairs);
+}
+
 bool is_drawn_whole(const ParameterPlan& tensor) {
   std::int64_t rows = 0;
   for (const Draw& draw : tensor.draws) {
@@ -34,22 +46,15 @@ bool has_moved(const Moments& gain, double mean) {
   return error > 0 && std::abs(mean) > 4 * error;
 }
 
-// Between independent rows of n values, a squared cosine has the mean 1/n and the variance
-// 2(n − 1)/(n²(n + 2)), and any two pairs of rows are independent.
 bool are_aligned(const std::vector<Alignment>& alignments) {
-  // Five standard errors are passed by chance once in a million models or so. One matrix counts for
-  // no more than that, and a copy for nothing.
-  constexpr double limit = 5;
+  // One matrix counts for no more than the limit, and a copy for nothing.
   std::set<double> scores;
   for (const Alignment& one : alignments) {
-    if (one.rows < 2 || one.columns < 2 || !std::isfinite(one.mean_square_cosine)) continue;
-    const auto n = static_cast<double>(one.columns);
-    const auto pairs = static_cast<double>(one.rows) * static_cast<double>(one.rows - 1) / 2;
-    scores.insert((n * one.mean_square_cosine - 1) / std::sqrt(2 * (n - 1) / (n + 2) / pairs));
+    if (std::isfinite(score_of(one))) scores.insert(score_of(one));
   }
   double sum = 0;
-  for (const double score : scores) sum += std::clamp(score, -limit, limit);
-  return sum > limit * std::sqrt(static_cast<double>(scores.size()));
+  for (const double score : scores) sum += std::clamp(score, -chance_limit, chance_limit);
+  return sum > chance_limit * std::sqrt(static_cast<double>(scores.size()));
 }
 
 void require_initialized(const ModelPlan& plan, const std::vector<Look>& looks,
@@ -62,7 +67,7 @@ void require_initialized(const ModelPlan& plan, const std::vector<Look>& looks,
       names.push_back(tensor.name);
   }
   for (const auto& [name, look] : buffers) {
-    if (look.is_junk() || look.is_mostly_zero()) names.push_back(name);
+    if (look.is_blank_buffer()) names.push_back(name);
   }
   if (!names.empty()) throw Refusal({{Topic::uninitialized, {names}}});
 }
@@ -70,33 +75,41 @@ void require_initialized(const ModelPlan& plan, const std::vector<Look>& looks,
 void require_fresh(const ModelPlan& plan, const std::vector<Look>& looks, bool has_stepped) {
   std::int64_t drawn = 0;
   std::int64_t empty = 0;
-  bool has_gains = false;
-  bool has_moved_gain = false;
+  std::int64_t gains = 0;
+  std::int64_t moved_gains = 0;
+  bool has_moved_head = false;
   std::vector<Alignment> alignments;
   for (std::size_t i = 0; i < looks.size(); ++i) {
     const ParameterPlan& tensor = plan.tensors.at(i);
     const Moments& moments = looks[i].moments;
     const bool is_gain = is_planned_gain(tensor);
+    // Any step pushes the rows of all the absent classes one way.
+    if (tensor.draws.empty()) {
+      for (const Alignment& one : looks[i].alignments)
+        has_moved_head = has_moved_head || score_of(one) > 2 * chance_limit;
+    }
     if (tensor.draws.empty() || (!is_gain && tensor.draws.front().deviation == 0)) continue;
     ++drawn;
+    gains += is_gain ? 1 : 0;
     // Decay can leave denormals in a trained matrix, but not in a gain.
     const bool is_blank = 10 * moments.zeros > 9 * moments.count && tensor.offset == 0;
     if (is_huge(moments) || (is_blank && !tensor.may_be_zero) ||
         (is_gain && looks[i].has_denormals)) {
       ++empty;
     } else if (is_gain) {
-      has_gains = true;
-      has_moved_gain = has_moved_gain || has_moved(moments, moments.mean() + tensor.offset);
+      moved_gains += has_moved(moments, moments.mean() + tensor.offset) ? 1 : 0;
     } else {
       alignments.insert(alignments.end(), looks[i].alignments.begin(), looks[i].alignments.end());
     }
   }
-  // The rest is then unused memory too, which can hold anything.
-  if (10 * empty > drawn || drawn == 0) return;
-  if (has_stepped || has_moved_gain || are_aligned(alignments))
+  if (drawn == 0) return;
+  // The rest is then unused memory too, in which some tensors can look like anything.
+  const bool is_unused = 10 * empty > drawn;
+  if (has_stepped || has_moved_head || 2 * moved_gains > gains ||
+      (!is_unused && (moved_gains > 0 || are_aligned(alignments))))
     throw Refusal({{Topic::may_be_trained}});
   const auto can_tell = [](const Alignment& one) { return std::min(one.rows, one.columns) >= 16; };
-  if (!has_gains && std::none_of(alignments.begin(), alignments.end(), can_tell))
+  if (!is_unused && gains == 0 && std::none_of(alignments.begin(), alignments.end(), can_tell))
     throw Refusal({{Topic::cannot_tell_trained}});
 }
 

@@ -51,7 +51,7 @@ struct ModelPlan {
   /// What the gains multiply: Xavier, unless a saved plan says otherwise.
   BaseInit base{};
   std::vector<ParameterPlan> tensors{};
-  /// The float buffers that had ordinary values, and so must have them when it is applied.
+  /// The buffers that had ordinary values, and so must have them when it is applied.
   std::vector<std::string> buffers{};
   std::vector<Remark> notes{};
   std::vector<Remark> warnings{};
@@ -84,10 +84,14 @@ Observation observation_of(const ModelPlan& plan, const JsonField& document,
 struct Look {
   Moments moments;
   bool has_denormals = false;
-  /// One for each role of a matrix.
+  /// One for each role of a matrix that is drawn, or for a head.
   std::vector<Alignment> alignments{};
 
   [[nodiscard]] bool is_junk() const;
+  /// Half of a causal mask is 0.
+  [[nodiscard]] bool is_blank_buffer() const {
+    return is_junk() || 4 * moments.zeros > 3 * moments.count;
+  }
   [[nodiscard]] bool is_mostly_zero() const { return 4 * moments.zeros > moments.count; }
 };
 /// Fresh gains are all one value, and the first step moves them apart. Gains that were drawn like

@@ -103,6 +103,12 @@ void require_readable(const Observation& seen, const TransferRule& rule) {
 
 double branch_over_alpha(const Residual& residual) { return residual.branch / residual.alpha; }
 
+bool mentions(const std::string& name, std::initializer_list<const char*> words) {
+  return std::any_of(words.begin(), words.end(), [folded = fold_name(name)](const char* word) {
+    return folded.find(word) != std::string::npos;
+  });
+}
+
 class Carrier {
  public:
   Carrier(const Observation& base, const Target& target, const TransferRule& rule)
@@ -182,7 +188,13 @@ class Carrier {
     ratios.multiplier = multiplier_ratio(s);
     result_.plan.branch_over_alpha[stack.side] =
         ratios.multiplier * branch_over_alpha(stack.sublayers.back().residual);
-    if (ratios.width != 1) result_.plan.muon = rule_.muon;
+    if (ratios.width == 1) return;
+    result_.plan.muon = rule_.muon;
+    for (const auto& [name, base, own] : target_.attributes.at(s)) {
+      if (base != own && mentions(name, {"logit", "mup", "output"}) &&
+          mentions(name, {"scal", "mult"}))
+        throw Refusal({{Topic::width_multiplier, {named(name), base, own}}});
+    }
   }
 
   /// No shape shows it, so it is read from the modules. `values` is the ratio of all heads
@@ -217,8 +229,11 @@ class Carrier {
       if (base == own || base == 0 || depth == 1) continue;
       const double power = std::log(own / base) / std::log(depth);
       const bool is_alpha = has.sites.sum && is_close(base, has.alpha) && power > 0;
-      // Sizes grow with whole powers, and are never this near 1.
-      if (!(std::abs(power) <= 1.01) || (base == 1 && power > 0.99)) continue;
+      // A count can equal the multiplier by chance, and any 1 equals a missing one.
+      if (!(std::abs(power) <= 1.01) ||
+          mentions(name, {"head", "dim", "size", "width", "group", "expert", "num"}) ||
+          (base == 1 && !mentions(name, {"alpha", "resid", "branch", "depth"})))
+        continue;
       if (!is_alpha && !is_close(power < 0 ? base : 1 / base, has.branch)) continue;
       result_.plan.notes.push_back({Topic::own_multiplier, {named(name), base, own}});
       return std::pow(depth, -std::abs(power));

@@ -96,20 +96,21 @@ std::string defaults_taken(const Arguments& arguments, const Plan& plan) {
   return join(flags, " ");
 }
 
+std::optional<bool> says_tied(Arguments& arguments) {
+  return if_readable([&] { return arguments.config()->says("tied_head"); });
+}
+
 std::vector<std::string> plan_warnings(Arguments& arguments, const Plan& plan) {
   const Model& model = plan.answer.model;
   std::vector<std::string> warnings;
   if (const std::string defaults = defaults_taken(arguments, plan); !defaults.empty()) {
     warnings.push_back("these numbers are for the default " + defaults + ". Give your own.");
   }
-  if (arguments.config() != nullptr && plan.answer.recipe.scheme.norm_sites.sum) {
-    // Hugging Face leaves the key out where it has its default, which for most families is true.
-    const std::optional<bool> tied =
-        if_readable([&] { return arguments.config()->says("tied_head"); });
-    if (tied.value_or(model.arch() != Arch::encoder)) {
-      warnings.push_back(fmt::format(
-          "the file {}: {}", tied ? "ties the head" : "does not untie the head", tied_head_risk));
-    }
+  if (arguments.config() != nullptr && plan.answer.recipe.scheme.norm_sites.sum &&
+      plan.may_tie_head) {
+    warnings.push_back(fmt::format(
+        "the file {}: {}", says_tied(arguments) ? "ties the head" : "does not untie the head",
+        tied_head_risk));
   }
   if (model.count(Branch::convolution) > 0 || arguments.config_says("state_space") ||
       arguments.config_says("latent_attention")) {
@@ -159,6 +160,9 @@ struct PlanHandler {
     const Answer& answer = plan.answer;
     plan.tensors = plan_initialization(answer.model, answer.constants, plan.shapes);
     resize_values(arguments, plan);
+    // Hugging Face leaves the key out where it has its default, which for most families is true.
+    plan.may_tie_head = arguments.config() == nullptr ||
+                        says_tied(arguments).value_or(answer.model.arch() != Arch::encoder);
     // A state-space mixer counts as attention, but has none of its tensors.
     std::erase_if(plan.tensors, [&](const PlannedTensor& tensor) {
       return !is_feed_forward(tensor.matrix.role) && arguments.config_says("state_space") &&

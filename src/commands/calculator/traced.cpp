@@ -124,8 +124,7 @@ struct ModelPlanHandler {
       return target ? from_base(arguments, seen, *target) : from_sizes(arguments, seen, recipe);
     });
     for (const auto& [name, moments] : document["buffers"].members()) {
-      const Look look{read_moments(moments)};
-      if (!look.is_junk() && !look.is_mostly_zero()) plan.buffers.push_back(name);
+      if (!Look{read_moments(moments)}.is_blank_buffer()) plan.buffers.push_back(name);
     }
     Json json;
     if (plan.is_relative) {
@@ -251,12 +250,14 @@ struct ModelAuditHandler {
     if (const auto plan = document.optional("plan")) standard.plan = &saved.emplace(*plan).plan;
     const Observation seen =
         document.has("stacks") ? read_observation(document) : by_name(document, saved.value().seen);
-    if (saved && !saved->plan.is_relative && seen.model && *seen.model != saved->target->model) {
+    const bool differs =
+        saved && !saved->plan.is_relative && seen.model && *seen.model != saved->target->model;
+    if (differs && seen.doubts.empty()) {
       throw InputError(fmt::format("the plan is for another model ({}) than this one runs as ({}).",
                                    title_of(saved->target->model), title_of(*seen.model)));
     }
     if (seen.model && !saved) standard.target = {*seen.model, recipe_for(arguments, *seen.model)};
-    if (seen.model && saved) standard.target = saved->target;
+    if (seen.model && saved && !differs) standard.target = saved->target;
     if (standard.target && seen.saw(Aspect::forward)) standard.target->model = *seen.model;
     Draft draft = audit_report(judge(seen, standard), standard.strict, Dialect::keywords);
     draft.json["warnings"] = Json::array();

@@ -6,10 +6,11 @@ import logging
 import os
 import sys
 import tempfile
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, SupportsIndex
 
 from . import _core
 
@@ -30,6 +31,12 @@ class Result(dict[str, Any]):
 
     def __repr__(self) -> str:
         return self.text.rstrip("\n")
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """A plan goes into checkpoints, and torch.load refuses a class that it does not know."""
+        if self.get("command") == "torch.plan":
+            return OrderedDict, (), None, None, iter(self.items())
+        return super().__reduce_ex__(protocol)
 
     def svg(self) -> str:
         """The main plot."""

@@ -44,6 +44,8 @@ struct Plan {
   std::optional<BaseInit> base{};
   /// The flags that make `audit` expect these numbers.
   std::string audit_words{};
+  /// False where a config shows that no head shares the embeddings.
+  bool may_tie_head = true;
 
   /// What turns a matrix drawn from the base into the planned one.
   [[nodiscard]] double factor(const PlannedTensor& tensor) const {

@@ -30,7 +30,7 @@ Json stack_json(const Answer& answer, Side side) {
                {"alpha", own.alpha},
                {"beta", own.beta()},
                {"bound", own.bound},
-               {"within_bound", own.bound && *own.bound <= greatest_bound},
+               {"within_bound", own.bound ? Json(*own.bound <= greatest_bound) : Json()},
                {"pattern", pattern_text(stack.pattern)},
                {"branch_multiplier", own.top().branch_multiplier},
                {"layer_power", own.gain_power_from_top},
@@ -72,7 +72,10 @@ std::vector<Multiplier> multipliers(const Answer& answer, const StackConstants& 
       line("query_key", "query and key weights and biases", Group::query_key),
       line("fused_qkv", "one tensor for query, key and value: the smaller of the two above",
            rate[Group::query_key] < rate[Group::matrices] ? Group::query_key : Group::matrices),
-      line("last_bias", "output and down biases; the linear layers of a conv branch",
+      line("last_bias",
+           answer.model.count(Branch::convolution) > 0
+               ? "output and down biases; the linear layers of a conv branch"
+               : "output and down biases",
            Group::last_bias),
       line("norm", "norm gains and shifts", Group::norm),
   };

@@ -59,10 +59,11 @@ std::string unseen_text(const std::set<Aspect>& unseen, Dialect dialect) {
         2);
   }
   const bool has_none = unseen.contains(Aspect::optimizer);
-  const EnumMap<Aspect, const char*, 7> names{
+  const EnumMap<Aspect, const char*, 8> names{
       {"the forward pass", "the gradients", "the weights", "the optimizer, since none was given",
-       "the steps", "leaks between sequences, which needs two of them",
-       "leaks from the future, which causal=True asks for"}};
+       "the steps", "leaks between sequences, which needs two that differ, and an output for each",
+       "leaks from the future, which needs causal=True, and an output for each token",
+       "the first loss against chance, which needs logits"}};
   std::vector<std::string> parts;
   for (const Aspect one : unseen) {
     if (one != Aspect::steps || !has_none) parts.emplace_back(names[one]);

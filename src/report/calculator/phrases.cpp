@@ -139,7 +139,7 @@ Phrase phrase_of(Topic topic) {
     case not_in_file:
       return {
           "The plan has {0}, which the file lacks as floats. Give every shard, or --prefix if the "
-          "names have one more part."};
+          "names have one more part. If save_pretrained renames them, save the state_dict itself."};
     case not_in_plan: return {"The file has {0}, which the plan lacks."};
     case wrong_shape:
       return {"Tensors have another shape than in the plan.", "wrong_shape",
@@ -354,7 +354,7 @@ Phrase phrase_of(Topic topic) {
       return {"In the {2}: " + phrase_of(other_base).text + " {strict} fails this."};
 
     case tensor_not_finite:
-      return {"Tensors hold NaN or infinity.", "not_finite",
+      return {"Tensors hold NaN, infinity, or values too large to square.", "not_finite",
               "Initialize them. Memory from torch.empty or to_empty holds anything until then."};
     case gain_constant:
       return {"Norm gains are not {0:.4g}. The first is {1:.3g} throughout.", "norm_gain",
@@ -436,6 +436,17 @@ Phrase phrase_of(Topic topic) {
     case loss_not_finite:
       return {"The first loss is NaN or infinite.", "not_finite",
               "Check the weights, the example and its masks."};
+    case gradient_not_finite:
+      return {"The first gradient is NaN or infinite.", "not_finite",
+              "Find the operation with torch.autograd.detect_anomaly."};
+    case still_layers:
+      return {"The steps change most of the layers' matrices by under a millionth of their size.",
+              "no_progress",
+              "Raise their learning rate, or freeze them if they are meant to stay."};
+    case slow_adapter:
+      return {
+          "The loss goes only from {0:.5g} to {1:.5g} on one batch. Matrices are frozen, and an "
+          "adapter may start that slowly."};
     case step_not_finite:
       return {"The loss is NaN or infinite after {0} of the optimizer's steps.", "not_finite",
               "Lower the learning rate. If the weights are float16, in which Adam's epsilon is 0, "
@@ -500,7 +511,7 @@ Phrase phrase_of(Topic topic) {
           "example is [token][sequence]. If it is, set batch_first = False on the model."};
     case sees_future:
       return {
-          "A change to the last token changes earlier outputs, {0:.2g} times as much as its own.",
+          "A change to later tokens changes an earlier output, {0:.2g} times as much as their own.",
           "sees_future",
           "Check the mask, and the axis of the softmax. If the model is not meant to be causal, "
           "give causal=False."};
@@ -530,6 +541,12 @@ Phrase phrase_of(Topic topic) {
           "out_of_line",
           "Look at that layer's weights, and at the batch or the step at which it left the "
           "others."};
+    case stream_leaps:
+      return {
+          "{0} makes the stream {1:.3g} times as large, and the gradients below it are out of "
+          "line.",
+          "out_of_line",
+          "Look at that layer's weights, and go back to a checkpoint from before they grew."};
     case memorized:
       return {
           "The loss goes only from {0:.5g} to {1:.5g} on one batch, which a trained model may know "
@@ -588,6 +605,11 @@ Phrase phrase_of(Topic topic) {
       return {
           "{0} is {1:.4g} in the base and {2:.4g} in the model, and is taken to be the forward "
           "pass's own multiplier. audit checks that."};
+    case width_multiplier:
+      return {
+          "{0} is {1:.4g} in the base and {2:.4g} in the model, so the forward pass follows the "
+          "width already, and the plan would do that twice. Build the model with the base's "
+          "value."};
     case same_multiplier:
       return {
           "The base computes {0}, and the model is taken to have the same multipliers. audit "

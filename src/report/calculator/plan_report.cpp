@@ -28,7 +28,7 @@ std::vector<FusedSlice> fused_slices(const Plan& plan, Side side) {
 }
 
 std::vector<std::pair<std::string, std::string>> advice(const Plan& plan) {
-  const bool post_norm = plan.answer.recipe.scheme.norm_sites.sum;
+  const bool is_at_risk = plan.answer.recipe.scheme.norm_sites.sum && plan.may_tie_head;
   return {
       {"weights",
        "Draw them again, each layer on its own, rather than scale them: frameworks mix their "
@@ -41,7 +41,7 @@ std::vector<std::pair<std::string, std::string>> advice(const Plan& plan) {
       {"head", std::string(plan.answer.ends().head_gain == 1
                                ? "It takes no gain. Draw it from N(0, 1/width)."
                                : "Draw it from N(0, base width/width^2).") +
-                   (post_norm ? std::string(" Beware: ") + tied_head_risk : "")}};
+                   (is_at_risk ? std::string(" Beware: ") + tied_head_risk : "")}};
 }
 
 std::string lr_group(const Plan& plan, const PlannedTensor& tensor) {

@@ -97,6 +97,11 @@ std::string doubt_text(const LadderDoubt& doubt, RateSource source) {
           "The slope's interval holds the threshold, {}. More {}, or a wider span of {}, would "
           "settle it.",
           slope_threshold, setting_text("trials", source), depths);
+    case LadderDoubt::Kind::levelling:
+      return fmt::format(
+          "The update rises, with the slope {:+.2f}, but the theory expects it to level off, and "
+          "the last two points do not show growth. Give {} {},{},{} to see.",
+          doubt.value, depths, from, 3 * from, to);
     case LadderDoubt::Kind::late_growth:
       if (from == to)
         return fmt::format(
@@ -115,7 +120,8 @@ std::string doubt_text(const LadderDoubt& doubt, RateSource source) {
       return fmt::format(
           "Token similarity was not measured, so a collapse, which also flattens the update, is "
           "not ruled out. {}",
-          source == RateSource::file ? "Give each point its token_similarity."
+          source == RateSource::file ? "Give each point its token_similarity, and with both N and "
+                                       "M its encoder_token_similarity."
                                      : "Run it again, with two tokens or more in a sequence.");
     case LadderDoubt::Kind::vanishing:
       return fmt::format(

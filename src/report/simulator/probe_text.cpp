@@ -235,10 +235,11 @@ std::string outside_text(const OutsideRates& rates, const std::string& note) {
         : wrapped(printable(series.recipe.scheme.name) + (note.empty() ? "" : ": " + note)),
       rates.about.empty() ? "" : wrapped(printable(rates.about)), update_heading,
       table_text(rows, "rrl"),
-      j ? '\n' + wrapped(fmt::format(
-                     "The update goes as ({})^slope, with the slope {}. Under {} is level.",
-                     axis_text(series.points), slope_cell(*j), slope_threshold))
-        : "",
+      j && j->slope
+          ? '\n' + wrapped(fmt::format(
+                       "The update goes as ({})^slope, with the slope {}. Under {} is level.",
+                       axis_text(series.points), slope_cell(*j), slope_threshold))
+          : "",
       kinds_table(series));
 }
 

@@ -31,13 +31,14 @@ std::string verdict_text(const std::string& name, Verdict verdict,
        "this run cannot tell whether {}'s update grows with {}{}."}};
   const std::string axis = axis_text(points);
   const auto size = [&](const Point& point) {
-    return size_text(point.model, point.width, axis != "depth");
+    return depth_text(point.model) +
+           (axis == "depth" ? "" : fmt::format(" layers of width {}", point.width));
   };
   return fmt::format(fmt::runtime(sentences[verdict]), printable(name), axis,
                      points.size() < 2
                          ? ""
-                         : fmt::format(", from {} to {} {}", size(points.front()),
-                                       size(points.back()), size_heading(axis != "depth")));
+                         : fmt::format(", from {} to {}{}", size(points.front()),
+                                       size(points.back()), axis == "depth" ? " layers" : ""));
 }
 
 std::string shape_text(const Simulation& simulation) {

@@ -118,7 +118,7 @@ def optimizer(
     """
     if not callable(cls):
         raise InputError("give the optimizer's class, such as torch.optim.AdamW, as the first.")
-    _require_numbers(lr=lr)
+    _require_numbers(lr=lr, weight_decay=options.get("weight_decay"))
     own, model = _plan.loaded(plan), unwrapped(model)
     groups = _groups.groups_of(_plan.parameters_of(model, own), own)
     options["lr"] = lr
@@ -300,7 +300,5 @@ def verify(
             "verify needs a list of two depths or more, or of (layers, width) as sizes, and two "
             "trials or more, all as positive whole numbers."
         )
-    if not isinstance(seed, Integral):
-        raise InputError(f"seed is {seed!r}. Give a whole number.")
     ordered = sorted(tuple(map(int, size)) for size in own)
-    return ladder("verify", make, example, ordered, int(trials), loss, int(seed))
+    return ladder("verify", make, example, ordered, int(trials), loss, seed)

@@ -6,8 +6,9 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from .._core import InputError
 from . import _guard
-from ._groups import IN_STEP, in_effect
+from ._groups import in_effect, step_multipliers
 from ._observation import Document, observation
 from ._outputs import Loss
 from ._reading import read
@@ -53,6 +54,12 @@ def optimizer_document(optimizer: Optimizer, model: nn.Module) -> Document:
     def number(value: Any) -> float | None:
         return None if value is None else float(value)
 
+    held = [p for group in optimizer.param_groups for p in group["params"]]
+    if names.keys().isdisjoint(held) and {p.dtype for p in held} - {p.dtype for p in names}:
+        raise InputError(
+            "the optimizer holds none of the model's tensors, but some of another type, as master "
+            "weights are. Check a float32 model with its own optimizer."
+        )
     with _guard.off():
         kinds = kinds_of(optimizer)
     groups = optimizer.param_groups
@@ -63,11 +70,11 @@ def optimizer_document(optimizer: Optimizer, model: nn.Module) -> Document:
             {
                 "kind": kind,
                 "rates": [
-                    float(each) * group.get(IN_STEP, {}).get("lr", 1)
+                    float(each) * step_multipliers(optimizer, group).get("lr", 1)
                     for each in (rate, *(group[key] for key in stored))
                 ],
-                "eps": number(in_effect(group, "eps", optimizer.defaults)),
-                "weight_decay": number(in_effect(group, "weight_decay", optimizer.defaults)),
+                "eps": number(in_effect(optimizer, group, "eps")),
+                "weight_decay": number(in_effect(optimizer, group, "weight_decay")),
                 "params": [names[p] for p in group["params"] if p in names],
             }
             for group, kind, rate in zip(groups, kinds, learning_rates(optimizer), strict=True)

@@ -1,9 +1,9 @@
 """A plan's multipliers as an optimizer's groups, and an optimizer that applies them itself."""
 
 import inspect
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from functools import cache, wraps
+from collections.abc import Mapping
+from contextlib import ExitStack
+from functools import cache, partial, wraps
 from typing import Any
 
 import torch
@@ -69,39 +69,49 @@ def scaled_groups(groups: list[Group], kind: str, settings: Mapping[str, Any]) -
     return scaled
 
 
-def in_effect(group: Group, key: str, defaults: Mapping[str, Any]) -> Any:
+def step_multipliers(optimizer: Optimizer, group: Group) -> Mapping[str, float]:
+    """A stock optimizer can be handed the key, in a saved state, and does nothing with it."""
+    return group.get(IN_STEP, {}) if hasattr(optimizer, "stock_class") else {}
+
+
+def in_effect(optimizer: Optimizer, group: Group, key: str) -> Any:
     """A setting as the group's next step will have it."""
     own = dict(group)
-    settle(own, defaults)
-    factor = own.get(IN_STEP, {}).get(key, 1)
+    settle(own, optimizer.defaults)
+    factor = step_multipliers(optimizer, group).get(key, 1)
     return own[key] * factor if isinstance(own.get(key), int | float | torch.Tensor) else None
 
 
-@contextmanager
-def _multiplied(optimizer: Optimizer) -> Iterator[None]:
-    shown = [
-        (group, key, group[key])
-        for group in optimizer.param_groups
-        for key, factor in group.get(IN_STEP, {}).items()
-        if factor != 1 and isinstance(group.get(key), int | float | torch.Tensor)
-    ]
-    try:
-        for group, key, value in shown:
-            group[key] = value * group[IN_STEP][key]
-        yield
-    finally:
-        for group, key, value in shown:
-            group[key] = value
+def _multiply(optimizer: Optimizer, undo: ExitStack) -> None:
+    for group in optimizer.param_groups:
+        for key, factor in group.get(IN_STEP, {}).items():
+            if factor != 1 and isinstance(group.get(key), int | float | torch.Tensor):
+                undo.callback(group.__setitem__, key, group[key])
+                group[key] = group[key] * factor
 
 
 @cache
 def _multiplying(stock: Any) -> Any:
     """A subclass and not hooks, which a copy or a pickle of the optimizer would lose."""
+    # The user's hooks and closure may set the rates, so they run outside the multipliers.
+    bare = stock.step.__wrapped__ if getattr(stock.step, "hooked", False) else stock.step
 
-    @wraps(stock.step, updated=())
+    @Optimizer.profile_hook_step
+    @wraps(bare, updated=())
     def step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        with _multiplied(self):
-            return stock.step(self, *args, **kwargs)
+        def outside(closure: Any) -> Any:
+            undo.close()
+            loss = closure()
+            _multiply(self, undo)
+            return loss
+
+        def wrapped(value: Any) -> Any:
+            return partial(outside, value) if callable(value) else value
+
+        kwargs |= {"closure": wrapped(kwargs["closure"])} if "closure" in kwargs else {}
+        with ExitStack() as undo:
+            _multiply(self, undo)
+            return bare(self, *map(wrapped, args[:1]), *args[1:], **kwargs)
 
     def load_state_dict(self: Optimizer, state_dict: Mapping[str, Any]) -> None:
         if not any(IN_STEP in group for group in state_dict["param_groups"]):
@@ -115,7 +125,7 @@ def _multiplying(stock: Any) -> Any:
     def reduce(self: Optimizer, _protocol: int) -> tuple[Any, ...]:
         return _blank, (stock,), self.__getstate__()
 
-    vars(step)["hooked"] = True  # The stock step runs PyTorch's hooks already.
+    vars(step)["hooked"] = True
     members = {"step": step, "load_state_dict": load_state_dict, "__reduce_ex__": reduce}
     return type(stock.__name__, (stock,), members | {"stock_class": stock, "__module__": __name__})
 
@@ -131,7 +141,7 @@ def _constructed(cls: Any, groups: list[Group], options: Mapping[str, Any]) -> O
         switches = [{"use_muon": group["use_muon"]} for group in groups]
         built: Optimizer = cls([a | b for a, b in zip(bare, switches, strict=True)])
         if unknown := options.keys() - {key for group in built.param_groups for key in group}:
-            raise InputError(f"{cls.__name__} has no setting {min(unknown)!r}.")
+            raise InputError(f"{type(built).__name__} has no setting {min(unknown)!r}.")
         for group in built.param_groups:
             group.update({key: value for key, value in options.items() if key in group})
         return built
@@ -146,17 +156,18 @@ def _constructed(cls: Any, groups: list[Group], options: Mapping[str, Any]) -> O
 
 def _built(cls: Any, groups: list[Group], options: Mapping[str, Any], kind: str, like: Any) -> Any:
     built = _constructed(cls, groups, options)
+    title = type(built).__name__
     kinds = [like] * len(groups) if like else kinds_of(built, alone=False)
     has_l2 = decays_through_gradient(built, built.param_groups[0])
     for own, group, found in zip(built.param_groups, groups, kinds, strict=True):
         if found is None:
             raise InputError(
-                f"{cls.__name__} does not step as SGD, Adam, LAMB or Muon does, or would not step "
+                f"{title} does not step as SGD, Adam, LAMB or Muon does, or would not step "
                 f"on its own. If the plan's rules hold for it, give steps_like={kind!r}."
             )
         if found != ("adam" if kind == "muon" and not group["use_muon"] and not like else kind):
             raise InputError(
-                f"{cls.__name__} steps as {found} does, and the plan was made for {kind}. Make it "
+                f"{title} steps as {found} does, and the plan was made for {kind}. Make it "
                 f"with optimizer={found!r}."
             )
         own[IN_STEP] = {key: group[f"{key}_multiplier"] for key in SCALED}

@@ -17,7 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .._call import Result
 from .._core import InputError, check_tolerance
-from ._groups import IN_STEP, PENDING, Group, settle
+from ._groups import PENDING, Group, settle, step_multipliers
 from ._running import named_parameters
 from ._stepping import decays_through_gradient, kinds_of
 
@@ -36,7 +36,11 @@ class _Guard:
     #: Those that the model has had. Sharding replaces them, and an adapter renames them.
     names: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
     has_stepped: bool = False
-    #: For each optimizer that was looked at: its groups' sizes, and the plan's tensors in each.
+    #: Whether the weights have this plan's absorbed multipliers.
+    is_applied: bool = False
+    #: For optimizers with one group and no plan: a tensor at each rate.
+    lone_rates: dict[tuple[type, float], Mapping[str, Any]] = field(default_factory=dict)
+    #: For each optimizer that was looked at: a fingerprint, and the plan's tensors in each group.
     seen: WeakKeyDictionary[Optimizer, tuple[list[int], list[list[Mapping[str, Any]]]]] = field(
         default_factory=WeakKeyDictionary
     )
@@ -49,9 +53,18 @@ _is_off = ContextVar("is_off", default=False)
 
 def watch(model: nn.Module, plan: Result, is_fresh: bool = False) -> None:
     has_moved = has_stepped(model) and not is_fresh
-    end(model)
     tensors = {tensor["name"]: tensor for tensor in plan["tensors"]}
+    was_applied = not is_fresh and model in _guards and _guards[model].is_applied
+    for name, old in planned(model).items() if was_applied else ():
+        new = tensors.get(name, old)["absorbed"]
+        if not math.isclose(new, old["absorbed"], rel_tol=check_tolerance):
+            raise InputError(
+                f"apply gave {name!r} a multiplier of {old['absorbed']:.4g}, and these settings "
+                f"are for {new:.4g}. Give the plan, or the keywords, that apply was given."
+            )
+    end(model)
     guard = _guards[model] = _Guard(plan["optimizer"], tensors, has_stepped=has_moved)
+    guard.is_applied = is_fresh or was_applied
     for name, parameter in named_parameters(model).items():
         guard.names[parameter] = name
     if not _hooks:
@@ -120,8 +133,13 @@ def _members(model: nn.Module, guard: _Guard, optimizer: Optimizer) -> list[list
 def _first_look(guard: _Guard, optimizer: Optimizer, members: list[list[Any]]) -> None:
     """At how it steps, which decides what the multipliers must be."""
     pairs = [(g, own) for g, own in zip(optimizer.param_groups, members, strict=True) if own]
-    if all(IN_STEP in group for group, _ in pairs):
+    if all(step_multipliers(optimizer, group) for group, _ in pairs):
         return
+    if len(optimizer.param_groups) == 1 and "lr_multiplier" not in pairs[0][0]:
+        group, own = pairs[0]
+        rate = float(group.get("initial_lr", group.get("lr")) or 0)
+        first = guard.lone_rates.setdefault((type(optimizer), rate), own[0])
+        _require_ratios("lr", [({"lr": rate}, [first, *own])], guard.kind)
     with off():
         kinds = (
             kinds_of(optimizer) if any(t["absorbed"] != 1 for _, own in pairs for t in own) else []
@@ -143,18 +161,18 @@ def _first_look(guard: _Guard, optimizer: Optimizer, members: list[list[Any]]) -
         group["weight_decay_multiplier"] = group["l2_multiplier"]
 
 
-def _require_ratios(key: str, pairs: list[tuple[Group, list[Any]]]) -> None:
+def _require_ratios(key: str, pairs: list[tuple[Group, list[Any]]], kind: str) -> None:
     """Inside the layers, each value over its multiplier is one number.
 
     The embeddings and the head may have a rate of their own, and so may Muon's matrices.
     """
     rows = []
     for group, tensors in pairs:
-        # A group that was stripped of its keys is held to the plan's rate alone.
+        # A group that was stripped of its keys is held to the plan's rate. LAMB's is in the decay.
         stated = group.get(f"{key}_multiplier")
         by_multiplier = {stated: tensors[0]} if stated is not None else {}
-        if stated is None and key == "lr":
-            by_multiplier = {tensor["lr_multiplier"]: tensor for tensor in tensors}
+        if stated is None and (key == "lr" or kind == "lamb"):
+            by_multiplier = {tensor[f"{key}_multiplier"]: tensor for tensor in tensors}
         rows += [(float(group.get(key) or 0), m, t) for m, t in by_multiplier.items() if m]
     is_flat = key == "lr" and len({value for value, _, _ in rows}) == 1
     firsts: dict[Any, Any] = defaultdict(lambda: None)
@@ -176,21 +194,28 @@ def _before_step(optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
     if _is_off.get():
         return
     groups = optimizer.param_groups
-    sizes = [len(group["params"]) for group in groups]
     for group in groups:
         if group.get(PENDING):
             settle(group, optimizer.defaults)
     for model, guard in list(_guards.items()):
-        known_sizes, members = guard.seen.get(optimizer, (None, []))
-        if known_sizes != sizes or (any(members) and _has_no_gradient(optimizer)):
+        # Whatever replaces a model's parameters replaces its first.
+        mark = [id(next(model.parameters(), None)), *(len(group["params"]) for group in groups)]
+        known, members = guard.seen.get(optimizer, (None, []))
+        if known != mark or (any(members) and _has_no_gradient(optimizer)):
             members = _members(model, guard, optimizer)
             _first_look(guard, optimizer, members)
-            guard.seen[optimizer] = sizes, members
-        pairs = [
-            (g, own) for g, own in zip(groups, members, strict=True) if own and IN_STEP not in g
+            guard.seen[optimizer] = mark, members
+        held = [
+            (g, step_multipliers(optimizer, g), own)
+            for g, own in zip(groups, members, strict=True)
+            if own
         ]
-        _require_ratios("lr", pairs)
-        _require_ratios("weight_decay", pairs)
+        for key in () if all(factors for _, factors, _ in held) else ("lr", "weight_decay"):
+            pairs = [
+                ({key: (g.get(key) or 0) * factors[key]} if factors else g, own)
+                for g, factors, own in held
+            ]
+            _require_ratios(key, pairs, guard.kind)
         guard.has_stepped = guard.has_stepped or (any(members) and not _has_no_gradient(optimizer))
 
 

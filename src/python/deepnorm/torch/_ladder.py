@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from numbers import Integral
 from typing import Any
 
 from torch import nn
@@ -11,7 +12,7 @@ from torch import nn
 from .._call import Result, as_json, logger, progress
 from .._core import InputError, probe_report
 from ._observation import inspection
-from ._outputs import Loss, gives_logits
+from ._outputs import Loss, can_take, gives_logits, require_loss
 from ._probe import Subject, Trial, stack_ends, trial
 from ._reading import read
 from ._running import Example, random_state_kept, runnable
@@ -84,15 +85,19 @@ def ladder(
     loss: Loss | None,
     seed: int,
 ) -> Result:
-    if loss is not None and not callable(loss):
-        raise InputError("loss must be a function of the model's output.")
+    require_loss(loss)
+    if not isinstance(seed, Integral):
+        raise InputError(f"seed is {seed!r}. Give a whole number.")
+    if not can_take(make, len(sizes[0])):
+        names = "layers" if len(sizes[0]) == 1 else "layers, width"
+        raise InputError(f"make cannot be called as make({names}). It takes a width with sizes.")
     points: list[dict[str, Any]] = []
     rate, largest, done = 0.0, (0, 0), 0
     with progress() as show:
         for size in sizes:
             measured = []
             for index in range(trials):
-                own_seed = hash((seed, *size, index)) % 2**63
+                own_seed = hash((int(seed), *size, index)) % 2**63
                 with random_state_kept(own_seed), _without_notes():
                     made = make(*size)
                 if not isinstance(made, tuple | list) or len(made) != 2:

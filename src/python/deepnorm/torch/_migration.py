@@ -221,6 +221,8 @@ def migrated_optimizer(
     model: nn.Module, optimizer: Optimizer, saved: Mapping[str, Any], taken: Mapping[Tensor, float]
 ) -> dict[str, Any]:
     """A state for today's optimizer, whose groups are the old ones split by what they absorb."""
+    if not isinstance(saved, Mapping) or not {"state", "param_groups"} <= saved.keys():
+        raise InputError("optimizer_state must be what the optimizer's state_dict() returned.")
     pairs = zip(saved["param_groups"], _old_members(model, optimizer, saved), strict=True)
     old = {p: (g, i) for g, own in pairs for p, i in zip(own, g["params"], strict=True)}
     new: dict[str, Any] = {"state": {}, "param_groups": []}

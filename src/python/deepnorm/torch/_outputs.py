@@ -1,5 +1,6 @@
 """What is read from a model's output: its main tensor, a loss, and how alike its tokens are."""
 
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +12,7 @@ from .._core import InputError
 from ._graph import Trace
 from ._rows import product_at
 from ._running import results_in
+from ._values import normal
 
 Loss = Callable[[Any], Tensor]
 #: The simulator's head.
@@ -44,15 +46,34 @@ def random_label_loss(output: Tensor, is_logits: bool) -> Tensor:
     logits = logits if logits.dtype == torch.float64 else logits.float()
     if not is_logits or width == 1:
         size = logits.detach().square().mean().sqrt().clamp_min(1e-30) if width > 1 else 1
-        head = torch.randn(width, CLASSES, generator=generator).to(logits) / math.sqrt(width)
+        head = normal((width, CLASSES), generator).to(logits) / math.sqrt(width)
         logits = (logits / size) @ head
     # A head may rule some classes out.
     allowed = (logits.detach() > -1e4).any(0).nonzero().flatten()
     allowed = allowed if len(allowed) else torch.zeros(1, dtype=torch.long, device=logits.device)
-    labels = allowed[torch.randint(len(allowed), (len(logits),), generator=generator)]
+    labels = allowed[torch.randint(len(allowed), (len(logits),), generator=generator, device="cpu")]
     return nn.functional.cross_entropy(
         logits.float() if logits.dtype.itemsize < 4 else logits, labels
     )
+
+
+def can_take(function: Any, count: int) -> bool:
+    """Whether it can be called with this many arguments, as far as its signature shows."""
+    try:
+        inspect.signature(getattr(function, "forward", function)).bind(*range(count))
+    except ValueError:  # A built-in has none.
+        return True
+    except TypeError:
+        return False
+    return True
+
+
+def require_loss(loss: object) -> None:
+    if loss is not None and not can_take(loss, 1):
+        raise InputError(
+            "loss must be a function of the model's output alone, such as "
+            "lambda output: criterion(output, labels)."
+        )
 
 
 def loss_of(result: Any, loss: Loss | None, output: Tensor | None, is_logits: bool) -> Tensor:

@@ -25,7 +25,7 @@ from ._running import (
     unwrapped,
 )
 from ._trace import trace
-from ._values import alignment, has_denormals, moments, rewritten, views_of, whole
+from ._values import alignment, has_denormals, moments, normal, rewritten, views_of, whole
 
 #: What `plan` returned, or its JSON: as text, parsed, or in a file.
 Plan = Mapping[str, Any] | str | os.PathLike[str]
@@ -49,22 +49,24 @@ def loaded(plan: Any) -> Result:
     return call("torch.load", {}, [plan])
 
 
-def _float_buffers(model: nn.Module) -> dict[str, Tensor]:
+def _buffers(model: nn.Module) -> dict[str, Tensor]:
     return {
         plain_name(name): buffer
         for name, buffer in model.named_buffers()
-        if buffer.is_floating_point() and buffer.layout == torch.strided
+        if (buffer.dim() or buffer.is_floating_point()) and buffer.layout == torch.strided
     }
 
 
-def _look(tensor: Tensor, init: Mapping[str, Any] | None = None) -> Document:
+def _look(tensor: Tensor, init: Mapping[str, Any] | None = None, is_head: bool = False) -> Document:
     """What shows whether a tensor is fresh, trained or uninitialized."""
     values = whole(tensor)
     parts = [views for views, _ in _draws(values, init)] if init and "parts" in init else [[values]]
     return {
         "moments": moments([values]),
         "denormals": has_denormals(values),
-        "alignments": [found for views in parts if init and (found := alignment(views))],
+        "alignments": [
+            found for views in parts if (init or is_head) and (found := alignment(views))
+        ],
     }
 
 
@@ -75,12 +77,12 @@ def made(model: nn.Module, example: Example, settings: Document, measured: bool 
         return _from_reach(unwrapped(model), reach, settings | {"base": base, "scheme": None})
     run = runnable(model if base is None else base)
     seen = observation(run, read(trace(run, example)), measured or base is not None)
-    buffers = _float_buffers(run) if measured else {}
+    buffers = _buffers(run) if measured else {}
     seen["buffers"] = {name: moments([buffer]) for name, buffer in buffers.items()}
     if base is not None:
         seen["target"] = target_document(unwrapped(model), run, seen)
         kinds = {kind_of(name): sums for name, sums in seen["buffers"].items()}
-        own = (name for name in _float_buffers(unwrapped(model)) if kind_of(name) in kinds)
+        own = (name for name in _buffers(unwrapped(model)) if kind_of(name) in kinds)
         seen["buffers"] = {name: kinds[kind_of(name)] for name in own}
         settings["applied"] = _guard.has_absorbed(run)
     return call("torch.plan", settings, (), seen)
@@ -164,12 +166,19 @@ def _is_drawn(tensor: Mapping[str, Any]) -> bool:
     return tensor["init"] is not None and "rms" not in tensor["init"]
 
 
+def _is_head(tensor: Mapping[str, Any]) -> bool:
+    return bool(tensor["role"] == "head" or (tensor["role"] == "embedding" and tensor["aliases"]))
+
+
 def initialize(model: nn.Module, plan: Result, redraw: bool, has_stepped: bool) -> Result:
     parameters = list(parameters_of(model, plan).values())
     if any(p.is_meta for p in parameters):
         raise InputError("the model is on the meta device. Call to_empty first.")
-    tensors, buffers = plan["tensors"], _float_buffers(model)
-    looks = [_look(p, tensor["init"]) for p, tensor in zip(parameters, tensors, strict=True)]
+    tensors, buffers = plan["tensors"], _buffers(model)
+    looks = [
+        _look(p, tensor["init"], _is_head(tensor))
+        for p, tensor in zip(parameters, tensors, strict=True)
+    ]
     document = {
         "plan": plan,
         "tensors": looks,
@@ -196,6 +205,4 @@ def _draw(parameter: Tensor, init: Mapping[str, Any], generator: torch.Generator
                 if generator is None or is_sharded(parameter):
                     view.normal_(part["mean"], part["std"])
                 else:
-                    view.copy_(
-                        torch.normal(part["mean"], part["std"], view.shape, generator=generator)
-                    )
+                    view.copy_(normal(view.shape, generator) * part["std"] + part["mean"])

@@ -16,7 +16,7 @@ from ._groups import in_effect
 from ._layers import Layer, LayerWatch, layers_of
 from ._leaks import leaks
 from ._observation import Document
-from ._outputs import Loss, gives_logits, loss_of, main_tensor
+from ._outputs import Loss, gives_logits, loss_of, main_tensor, require_loss
 from ._reading import Reading
 from ._running import (
     Example,
@@ -156,7 +156,7 @@ class _Rehearsal:
     def note_settings(self, optimizers: Sequence[Optimizer], is_stochastic: bool) -> None:
         for optimizer in optimizers:
             for group in optimizer.param_groups:
-                eps, lr = (in_effect(group, key, optimizer.defaults) for key in ("eps", "lr"))
+                eps, lr = (in_effect(optimizer, group, key) for key in ("eps", "lr"))
                 for parameter in group["params"]:
                     seen, state = self.tensors[parameter], optimizer.state.get(parameter, {})
                     seen["eps"] = float(eps or 0) if len(state) > 1 else 0
@@ -222,9 +222,8 @@ def rehearsal(
     causal: bool | None,
     training: Reading,
 ) -> Document:
-    if loss is not None and not callable(loss):
-        raise InputError("loss must be a function of the model's output.")
-    if causal not in (None, True, False):
+    require_loss(loss)
+    if causal is not None and not isinstance(causal, bool):
         raise InputError(f"causal is {causal!r}. Give True, False or None.")
     if causal is None:
         branches = (b for s in training.stacks[-1:] for x in s.sublayers for b in x.reader.branches)
@@ -233,7 +232,7 @@ def rehearsal(
             or None
         )
     with twin_of(model, 0, in_float32=False) as twin:
-        document = {"causal": causal, **leaks(model, example, bool(causal))}
+        document = {"causal": causal, **leaks(model, example, training, bool(causal))}
         run = _Rehearsal(model, example, loss, training, twin)
         with model_kept(model):
             model.train()

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import operator
 import random
 import sys
 import threading
@@ -22,6 +23,8 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 WRAPPERS = ("_orig_mod.", "_checkpoint_wrapped_module.", "_fsdp_wrapped_module.")
 #: The random state, torch.compile's stance and the fast path belong to the whole process.
 _PROCESS = threading.RLock()
+_MODULE_KEYS = frozenset(vars(nn.Module()))
+_CHANGEABLE = (dict, list, Tensor, torch.Generator)
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -92,6 +95,8 @@ def arguments(example: Example) -> Arguments:
             f"the example is a {type(example).__name__}. Give a tensor, a tuple of arguments, or "
             "a dict of keywords."
         )
+    if (tensors := list(tensors_in(given))) and not any(map(Tensor.numel, tensors)):
+        raise InputError("the example is empty. Give it a sequence or more.")
     copies: Arguments = tree_map(_copied, given)
     return copies
 
@@ -155,20 +160,18 @@ def random_state_kept(seed: int) -> Iterator[None]:
 @contextmanager
 def model_kept(model: nn.Module) -> Iterator[None]:
     """Restores modes, caches and running statistics. The trace guards the weights' values."""
-    tables = [
-        (table, dict(table))
-        for module in model.modules()
-        for table in (vars(module), module._buffers, module._parameters)
-        if isinstance(table, dict)
-    ]
-    data = [(tensor, tensor.data) for tensor in (*model.parameters(), *model.buffers())]
-    buffers = [(each, each.clone()) for each in model.buffers() if each.layout == torch.strided]
-    generators = [
-        (value, value.get_state())
-        for _, saved in tables
-        for value in saved.values()
-        if isinstance(value, torch.Generator)
-    ]
+    modules = list(model.modules())
+    held = [vars(each)[key] for each in modules for key in vars(each).keys() - _MODULE_KEYS]
+    held = [value for value in held if isinstance(value, _CHANGEABLE)]
+    owned = (t for each in modules for t in (vars(each), each._buffers, each._parameters))
+    tables = [(table, dict(table)) for table in (*owned, *held) if isinstance(table, dict)]
+    lists = [(value, list(value)) for value in held if isinstance(value, list)]
+    values = [t for each in modules for t in each._buffers.values() if t is not None]
+    values += [t for t in held if type(t) is Tensor and not t.requires_grad and not t.is_meta]
+    weights = [p for each in modules for p in each._parameters.values() if p is not None]
+    data = [(tensor, tensor.data) for tensor in (*weights, *values)]
+    buffers = [(each, each.clone()) for each in set(values) if each.layout == torch.strided]
+    generators = [(each, each.get_state()) for each in held if isinstance(each, torch.Generator)]
     # A weight that autocast took from its cache would not be seen as a parameter.
     has_cache = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
@@ -179,12 +182,17 @@ def model_kept(model: nn.Module) -> Iterator[None]:
     finally:
         torch.set_autocast_cache_enabled(has_cache)
         for table, saved in tables:
-            table.clear()
-            table.update(saved)
+            if len(table) != len(saved) or not all(
+                map(operator.is_, table.values(), saved.values())
+            ):
+                table.clear()
+                table.update(saved)
+        for items, own_items in lists:
+            items[:] = own_items
         for tensor, own in data:
             tensor.data = own
-        for buffer, values in buffers:
-            if not torch.equal(buffer, values):  # An expanded one cannot be written to.
-                buffer.data.copy_(values)
+        for buffer, before in buffers:
+            if not torch.equal(buffer, before):  # An expanded one cannot be written to.
+                buffer.data.copy_(before)
         for generator, state in generators:
             generator.set_state(state)

@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from .._core import optimizer_kind
 from ._running import random_state_kept, refuse_collective
+from ._values import normal
 
 #: RAdam steps as SGD does for its first five steps.
 STEPS = 7
@@ -59,7 +60,7 @@ def _last_step(
     size: int = SIZE,
 ) -> Tensor:
     device = group["params"][0].device
-    values = torch.randn(2, size, size, generator=torch.Generator().manual_seed(0)).to(device)
+    values = normal((2, size, size)).to(device)
     matrix = nn.Parameter(weight * values[0])
     own = {key: value for key, value in group.items() if key != "param_names"}
     own |= {"params": [matrix], "lr": group["lr"] * 0 + 1e-3}
@@ -80,6 +81,14 @@ def kind_of(optimizer: Optimizer, group: Mapping[str, Any], alone: bool = True) 
         with random_state_kept(0), torch.inference_mode(False), Alone() if alone else nullcontext():
             sizes = (1, 1), (1, LARGER), (LARGER, 1)
             plain, *others = (_last_step(optimizer, group, w, g / 16) for w, g in sizes)
+            # Adadelta's step follows its ε, so no rule for a rate holds for it.
+            finer = (
+                _last_step(optimizer, dict(group, eps=1e-10), 1, 1 / 16)
+                if isinstance(group.get("eps"), float)
+                else plain
+            )
+        if 2 * finer.norm() < plain.norm():
+            return None
         powers = [math.log(float(each.norm() / plain.norm()), LARGER) for each in others]
         evenness = float(plain.norm() / torch.linalg.matrix_norm(plain, 2)) ** 2 / SIZE
     except Exception:  # It needs a closure, other ranks, or a model.

@@ -280,10 +280,12 @@ def _copy_of_active(call: _Call) -> Tensor | None:
 
 
 def _passes(name: str, before: Tensor | None, after: Tensor, read: list[Node]) -> bool:
-    """A guard that looks at the values must leave them all. A mask of padding must leave some."""
+    """A clamp must leave all values, and a mask of padding some. A mask on the data is unknown."""
     if name == "native_dropout":
         return True
-    looks = name not in ("where", "masked_fill") or any(x.is_decided_by_data for x in read)
+    looks = name not in ("where", "masked_fill")
+    if not looks and any(x.is_decided_by_data for x in read):
+        return False
     if before is None:
         return not looks
     same = before == after

@@ -1,9 +1,10 @@
 """Copies in place of a model's tensors and optimizers, so that steps can be forgotten."""
 
 import copy
+import gc
 import inspect
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -40,13 +41,43 @@ def needs_closure(optimizer: Optimizer) -> bool:
     return bool(closure and closure.default is closure.empty)
 
 
+def _peak_factor(rule: Callable[[int], float]) -> float:
+    """A LambdaLR's first maximum. One with none is a part of another schedule."""
+    best = 0.0
+    for step in (*range(200), *(round(200 * 1.01**n) for n in range(900))):
+        if (factor := float(rule(step))) < best:
+            break
+        rises, best = factor > best, factor
+    else:
+        best = 1 if rises else best
+    return 1 if 0.95 < best < 1 or not best else best
+
+
+def _peaks(optimizer: Optimizer) -> list[float]:
+    """Two schedulers keep their peak to themselves, and the optimizer has no link to them."""
+    groups = optimizer.param_groups
+    peaks = [float(group.get("max_lr", group.get("initial_lr", group["lr"]))) for group in groups]
+    for holder in gc.get_referrers(optimizer) if "initial_lr" in groups[0] else ():
+        own = holder if isinstance(holder, dict) else getattr(holder, "__dict__", {})
+        if own.get("optimizer") is not optimizer or len(own.get("base_lrs", ())) != len(groups):
+            continue
+        if "max_lrs" in own:
+            return [float(rate) for rate in own["max_lrs"]]
+        # A MultiplicativeLR has lambdas too, and a rule may refuse a step beyond its run.
+        with suppress(Exception):
+            if type(holder).__name__ != "MultiplicativeLR":
+                factors = {rule: _peak_factor(rule) for rule in own["lr_lambdas"]}
+                return [a * factors[b] for a, b in zip(peaks, own["lr_lambdas"], strict=True)]
+    return peaks
+
+
 def learning_rates(optimizer: Optimizer) -> list[float]:
     """Each group's rate as it is now, with any schedule scaled up to its peak."""
     groups = optimizer.param_groups
     if any(group.get("lr") is None for group in groups):
         raise InputError("a group of the optimizer has no lr. Give it one.")
     now = [float(group["lr"]) for group in groups]
-    peaks = [float(group.get("max_lr", group.get("initial_lr", group["lr"]))) for group in groups]
+    peaks = _peaks(optimizer)
     return [rate * (max(peaks) / max(now)) for rate in now] if max(now) > 0 else peaks
 
 
@@ -63,6 +94,10 @@ class Twin:
             p: nn.Parameter(self._cast(p.detach().clone()), p.requires_grad)
             for p in model.parameters()
         }
+        for own, twin in self.of.items():
+            vars(twin).update(vars(own))
+            for hook in (own._backward_hooks or {}).values() if own.requires_grad else ():
+                twin.register_hook(hook)  # type: ignore[no-untyped-call]
         #: For each copy that is trained, the tensor that it stands in for.
         self.origins = {twin: own.detach() for own, twin in self.of.items() if own.requires_grad}
         self.of |= {each: self._cast(each.detach().clone()) for each in model.buffers()}

@@ -1,7 +1,7 @@
 """Reads and writes a parameter's values, whole or sharded, and by the rows that have one role."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,6 +18,11 @@ ROWS, COLUMNS = 128, 1024
 
 def known(value: float) -> float | None:
     return value if math.isfinite(value) else None
+
+
+def normal(shape: Sequence[int], source: torch.Generator | None = None) -> Tensor:
+    """On the CPU, so that it is the same whatever the model's device or the default one."""
+    return torch.randn(shape, generator=source or torch.Generator().manual_seed(0), device="cpu")
 
 
 def whole(tensor: Any) -> Tensor:
