@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <exception>
 
+#include "cli/program.hpp"
 #include "commands/calculator/traced.hpp"
 #include "deepnorm/check.hpp"
 #include "deepnorm/error.hpp"
@@ -52,6 +53,14 @@ Report run_command(const std::string& name, const Request& request, const nb::ca
   return made;
 }
 
+int main_of_package(const std::vector<nb::bytes>& words) {
+  std::vector<Command> commands = calculator_commands();
+  for (const Command& command : simulator_commands()) commands.push_back(command);
+  std::vector<const char*> argv{""};
+  for (const nb::bytes& word : words) argv.push_back(word.c_str());
+  return run_program("python -m deepnorm", commands, static_cast<int>(argv.size()), argv.data());
+}
+
 Report probe_report(const std::string& command, const std::string& rates) {
   return outside_report(read_outside_rates(parse_json(rates, "the ladder"), command == "verify"),
                         command, "pytorch");
@@ -79,6 +88,7 @@ NB_MODULE(_core, module) {
                        const nb::callable& on_message, const nb::callable& on_progress) {
     return run_command(name, {settings, files, document}, on_message, on_progress);
   });
+  module.def("main", main_of_package);
   module.def("probe_report", probe_report);
   module.attr("check_tolerance") = check_tolerance;
   module.def("optimizer_kind", [](double gradient_power, double weight_power, double evenness) {

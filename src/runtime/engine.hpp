@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <memory>
 #include <string>
@@ -28,6 +29,12 @@ struct Engine {
   /// A GPU wants one thread, and many trials in each kernel.
   bool batches_trials = false;
 
+  /// How many of these trials should share a kernel. A GPU gains more from a few hundred than from
+  /// keeping the tape, and nothing from more. A launch takes 65,535 at the most, in gridDim.y.
+  [[nodiscard]] double batch_of(std::int64_t trials) const {
+    constexpr std::int64_t full_batch = 256;
+    return static_cast<double>(batches_trials ? std::min(trials, full_batch) : 1);
+  }
   [[nodiscard]] double element_bytes() const { return precision == Precision::float64 ? 8 : 4; }
 };
 

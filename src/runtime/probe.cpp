@@ -162,10 +162,7 @@ class ProbeSchedule {
         return budget_.share(workers.count) /
                (arena_for(plan, tape) + beside_arena(widest, engine_));
       };
-      // A GPU gains more from a full batch, up to a few hundred trials, than from keeping the tape.
-      constexpr std::int64_t full_batch = 256;
-      const auto wanted =
-          static_cast<double>(engine_.batches_trials ? std::min(plan.trials, full_batch) : 1);
+      const double wanted = engine_.batch_of(plan.trials);
       plan.tape = trials_that_fit(Tape::everything) >= wanted ? Tape::everything : Tape::slots;
       plan.elements = arena_for(plan, plan.tape);
       plan.batch = static_cast<std::int64_t>(std::clamp(trials_that_fit(plan.tape), 1.0, wanted));

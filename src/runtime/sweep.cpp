@@ -12,7 +12,7 @@
 namespace deepnorm {
 namespace {
 
-/// Runs of one point that take their steps together: one on a CPU, and all that fit on a GPU.
+/// Runs of one point that take their steps together: one on a CPU, and many on a GPU.
 struct SweepJob {
   const Recipe* recipe;
   SweepPoint* point;
@@ -67,7 +67,7 @@ class SweepSchedule {
     WorkerPlan workers{budget_.workers(trainings, least.job(least.simulation, engine_))};
     for_each_point(
         [&](const SweepSeries& series, SweepPoint& point, const std::vector<std::int64_t>& own) {
-          const auto wanted = static_cast<double>(engine_.batches_trials ? own.size() : 1);
+          const double wanted = engine_.batch_of(std::ssize(own));
           TrainerLayout layout{.has_rate_for_each = engine_.batches_trials};
           const auto trainings_that_fit = [&] {
             return budget_.share(workers.count) / training_job_size(at(point), engine_, layout);

@@ -17,6 +17,9 @@ double seconds_of(const Action& action) {
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
+/// Says on standard error what is being timed.
+void announce(const std::string& what);
+
 /// The GFLOP/s of multiply-adds alone, on `threads` at once.
 double peak_gflops(int threads);
 /// Each kernel on one thread, on simd and on the reference.
@@ -24,6 +27,8 @@ std::string kernel_table(double peak);
 
 struct WorkloadOptions {
   std::int64_t repeats = 3;
+  /// One turn of the short workloads, with fewer steps and no cold runs.
+  bool quick = false;
   /// Only the workloads whose names hold this.
   std::optional<std::string> only{};
   std::optional<std::string> baseline{};

@@ -29,6 +29,8 @@ struct Benchmark {
                 "Turns of each workload and its peer, of which the best counts. Default: 3."),
          option("--only", options.only, any_text("NAME"),
                 "Time only the workloads whose names hold this."),
+         option("--quick", options.quick, on_or_off(),
+                "One turn of the short workloads, with fewer steps, in under a minute."),
          option("--kernels", kernels_only, on_or_off(), "Time the kernels only."),
          option("--scale", scale, on_or_off(),
                 "Also time today's block, Muon and the large runs, which take a few minutes.")});
@@ -61,6 +63,9 @@ struct Benchmark {
 };
 
 }  // namespace
+
+void announce(const std::string& what) { print_message({"timing", what}); }
+
 }  // namespace deepnorm::bench
 
 int main(int argc, char** argv) {
@@ -69,7 +74,7 @@ int main(int argc, char** argv) {
       bench::Benchmark{},
       {"",
        "Run the self-tests, with CUDA's if there is a GPU, and time the kernels and the workloads.",
-       {"deepnorm-bench > report.txt",
+       {"deepnorm-bench --quick", "deepnorm-bench > report.txt",
         "deepnorm-bench --scale --probe-peer 'python tests/bench/jax_probe.py'"}});
   return run_program("deepnorm-bench", {command}, argc, argv);
 }

@@ -76,11 +76,13 @@ std::vector<Workload> workloads(int threads, const WorkloadOptions& options) {
   for (std::string& each : sweep_peers)
     each = fmt::format("{} deepnorm 24 1e-3 40 0 --text '{}' &", options.train_peer.value_or(""),
                        own_simulator());
-  return {
+  const int steps = options.quick ? 10 : 100;
+  std::vector<Workload> all{
       encdec_probe("small and deep", 100, 8, 64, 128, 2, options.probe_peer),
       encdec_probe("wide", 18, 2, 512, 2048, 8, options.probe_peer),
-      {"a training step", "train --arch encdec --layers 500 --base-layers 18 --steps 100",
-       2.0 * tokens * (3 * encdec_parameters(500, 64, 128) + 500 * 3 * 64 * 6 * 8), 100,
+      {"a training step",
+       fmt::format("train --arch encdec --layers 500 --base-layers 18 --steps {}", steps),
+       2.0 * tokens * (3 * encdec_parameters(500, 64, 128) + 500 * 3 * 64 * 6 * 8), steps,
        with_arguments(options.train_peer, "deepnorm 500 5e-4 20 0")},
       {"a sweep's step",
        fmt::format("sweep --arch decoder -M 24 --lrs 1e-3 --steps 150 --trials {}", threads),
@@ -92,12 +94,15 @@ std::vector<Workload> workloads(int threads, const WorkloadOptions& options) {
                                 fmt::join(sweep_peers, " ")))
                           : std::nullopt,
        {"--text", own_simulator()}},
-      long_probe(512),
-      long_probe(2048),
+      long_probe(512)};
+  if (options.quick) return all;
+  all.push_back(long_probe(2048));
+  all.push_back(
       {"width 8192",
        "measure --arch decoder -M 1 --width 8192 --ffn 28672 --heads 64 --activation swiglu "
        "--trials 2 --optimizer adam --train all",
-       2.0 * tokens * 2 * 5 * 8192 * (4 * 8192 + 3 * 28672)}};
+       2.0 * tokens * 2 * 5 * 8192 * (4 * 8192 + 3 * 28672)});
+  return all;
 }
 
 /// One program's best times for a workload.
@@ -107,11 +112,11 @@ struct Best {
 
   /// A virtual machine takes back the pages that have been free for some seconds, so a short run
   /// goes once after a pause, and then three times warm.
-  Process take_turn(const Workload& load, const std::string& program) {
-    std::this_thread::sleep_for(std::chrono::seconds(3));
+  Process take_turn(const Workload& load, const std::string& program, bool quick) {
+    if (!quick) std::this_thread::sleep_for(std::chrono::seconds(3));
     Process run = load.run("", program);
-    cold = std::min(cold, run.seconds);
-    for (int again = run.seconds * load.steps < 4 ? 3 : 0;; --again) {
+    if (!quick) cold = std::min(cold, run.seconds);
+    for (int again = run.seconds * load.steps < (quick ? 2 : 4) ? 3 : 0;; --again) {
       if (run.seconds < warm.seconds) warm = run;
       if (again == 0) return run;
       run = load.run("", program);
@@ -137,9 +142,11 @@ std::string workload_tables(double peak, int threads, bool has_gpu,
     double peer = HUGE_VAL;
     double gpu = HUGE_VAL;
     // They take turns, so all meet the same disturbances.
-    for (int repeat = 0; repeat < options.repeats; ++repeat) {
-      succeeded(best.take_turn(load, own_simulator()));
-      if (options.baseline) baseline.take_turn(load, *options.baseline);
+    const std::int64_t turns = options.quick ? 1 : options.repeats;
+    for (int repeat = 0; repeat < turns; ++repeat) {
+      announce(fmt::format("{}, turn {} of {}", load.name, repeat + 1, turns));
+      succeeded(best.take_turn(load, own_simulator(), options.quick));
+      if (options.baseline) baseline.take_turn(load, *options.baseline, options.quick);
       if (load.peer) peer = std::min(peer, number_from(*load.peer));
       if (!has_gpu) continue;
       const Process run = load.run("--backend cuda");
@@ -153,8 +160,9 @@ std::string workload_tables(double peak, int threads, bool has_gpu,
                    cell(gpu)});
     others.push_back({load.name, cell(baseline.warm.seconds),
                       baseline.warm.succeeded ? bytes_text(baseline.warm.peak_bytes) : "-",
-                      cell(baseline.warm.seconds / seconds), cell(baseline.cold / best.cold),
-                      cell(peer), cell(peer / seconds)});
+                      cell(baseline.warm.seconds / seconds),
+                      cell(options.quick ? HUGE_VAL : baseline.cold / best.cold), cell(peer),
+                      cell(peer / seconds)});
   }
   const bool compares = options.baseline || options.probe_peer || options.train_peer;
   return table_text(own, "lr") + errors + (compares ? '\n' + table_text(others, "lr") : "");
@@ -169,6 +177,7 @@ std::string block_table(const WorkloadOptions& options) {
   std::vector<Row> rows{{"case", "seconds", "against", "seconds", "ratio per parameter"}};
   const auto add = [&](const Row& names, const std::string& command, const Contender& own,
                        const Contender& other) {
+    announce(names[0]);
     std::array<double, 2> best{HUGE_VAL, HUGE_VAL};
     for (int turn = 0; turn < 4 * options.repeats; ++turn) {
       const std::string& flags = (turn % 2 == 0 ? own : other).flags;
@@ -202,6 +211,7 @@ std::string scale_table() {
       {"with --max-memory 2G", "seconds", "memory", "ns per parameter and trial"}};
   const auto add = [&](int layers, int trials, int width, int ffn, const std::string& optimizer) {
     const Workload load = encdec_probe("", layers, trials, width, ffn, std::max(2, width / 64));
+    announce(load.flags);
     const Process run = succeeded(load.run("--max-memory 2G --optimizer " + optimizer));
     rows.push_back(
         {fmt::format("{0} + {0} layers, width {1}, {2} x {3}", layers, width, trials, optimizer),

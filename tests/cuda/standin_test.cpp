@@ -121,6 +121,19 @@ TEST_CASE("a sweep's runs share their launches, and follow the CPU") {
   }
 }
 
+TEST_CASE("a sweep of more runs than a grid has rows starts on CUDA") {
+  SweepSettings settings{TrainingSettings(Model::decoder_only(1))};
+  Simulation& simulation = settings.training.simulation;
+  simulation.shape = {.width = 4, .ffn = 4};
+  simulation.batch = simulation.sequence_length = 2;
+  settings.training.steps = 3;
+  settings.learning_rates = {1e-4, 1e-3, 1e-2, 1e-1};
+  settings.trials = 17'000;
+  standin::device = {};
+  CHECK(sweep(settings, on_cuda, [](double) { return standin::device.launches == 0; }).partial);
+  CHECK(standin::device.launches > 0);
+}
+
 TEST_CASE("a failed CUDA call is an error that names it, and auto stays on the CPU") {
   CHECK(measure(tiny_probe(1, 1)).backend.kind == BackendKind::simd);
   standin::device = {.discovery = cudaErrorInsufficientDriver};

@@ -99,7 +99,7 @@ def tiny_config(family, layers=2, head_size=16, **changes):
 def example_for(model, batch=2, tokens=8):
     generator = torch.Generator().manual_seed(0)
     config, name = model.config, model.main_input_name
-    ids = torch.randint(3, VOCABULARY, (batch, tokens), generator=generator)
+    ids = torch.randint(3, VOCABULARY, (batch, tokens), generator=generator, device="cpu")
     if name == "pixel_values":
         size = config.image_size
         shape = config.num_channels, *((size, size) if isinstance(size, int) else size)
@@ -111,10 +111,12 @@ def example_for(model, batch=2, tokens=8):
         shape = tokens, config.feature_projection_input_dim
     else:
         shape = None
-    example = {name: ids if shape is None else torch.randn(batch, *shape, generator=generator)}
+    example = {name: ids}
+    if shape is not None:
+        example[name] = torch.randn(batch, *shape, generator=generator, device="cpu")
     if config.is_encoder_decoder:
         example["decoder_input_ids"] = ids[:, 1:]
-    return example
+    return {key: value.to(torch.get_default_device()) for key, value in example.items()}
 
 
 def tiny(family, layers=2, kind=transformers.AutoModel, attn_implementation=None, **changes):

@@ -21,6 +21,22 @@ def printed(line):
     return subprocess.run(line.split(), capture_output=True, text=True, check=False)
 
 
+@pytest.mark.parametrize(
+    ("words", "line"),
+    [
+        ("--arch encdec -N 100 -M 100", "deepnorm-calc"),
+        ("check --arch decoder -M 24 --beta 3", "deepnorm-calc"),
+        ("measure --arch decoder -M 2 --csv", "deepnorm-sim"),
+    ],
+)
+def test_the_package_runs_as_both_commands(words, line):
+    wanted = printed(f"{line} {words}")
+    for first in ("", line.removeprefix("deepnorm-")):
+        got = printed(f"{sys.executable} -m deepnorm {first} {words}")
+        assert (got.stdout, got.returncode) == (wanted.stdout, wanted.returncode)
+        assert got.stdout
+
+
 def test_it_needs_no_torch():
     code = "import sys, deepnorm; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

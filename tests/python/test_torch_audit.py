@@ -370,6 +370,7 @@ class Restless(nn.Module):
         return x if not self.raises else 1 / 0
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("raises", [False, True])
 @pytest.mark.parametrize("name", ["inspect", "audit", "param_groups", "measure", "verify"])
 def test_nothing_is_changed(name, raises):

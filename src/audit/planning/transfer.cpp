@@ -232,7 +232,7 @@ class Carrier {
       // A count can equal the multiplier by chance, and any 1 equals a missing one.
       if (!(std::abs(power) <= 1.01) ||
           mentions(name, {"head", "dim", "size", "width", "group", "expert", "num"}) ||
-          (base == 1 && !mentions(name, {"alpha", "resid", "branch", "depth"})))
+          (base == 1 && power > 0 && !mentions(name, {"alpha", "resid", "branch", "depth"})))
         continue;
       if (!is_alpha && !is_close(power < 0 ? base : 1 / base, has.branch)) continue;
       result_.plan.notes.push_back({Topic::own_multiplier, {named(name), base, own}});

@@ -98,7 +98,7 @@ Json series_json(const ProbeResult& result, const Series& series) {
     add_judgement(series.judgement, predicted_slope(result, series), json);
     json["note"] =
         note_json(note_text(series.judgement.value_or(Judgement{}).doubts, RateSource::simulator));
-  } else if (!result.partial && !result.shard) {
+  } else if (std::ranges::all_of(series.points, &Point::complete) && !result.shard) {
     json["note"] =
         note_json(note_text(doubts_about(simulated_ladder(result, series.recipe, series.points)),
                             RateSource::simulator));

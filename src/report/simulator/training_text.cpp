@@ -147,15 +147,17 @@ std::string training_text(const TrainingResult& result) {
     text += wrapped(diagnosis_text(history, settings, yardstick), 2);
   text += fmt::format(
       "\n{}; seed {}, {}\n{}\n{}\n{}\n{}\n"
-      "From the first step to the last recorded one; the loss at chance is {:.2f}:\n\n{}\n",
+      "From the first step to the last recorded one; the loss at chance is {:.2f}:\n\n{}",
       title_of(simulation.model), simulation.seed, backend_text(result.backend, result.precision),
       shape_text(simulation), particulars_text(simulation),
       wrapped(fmt::format("Learning to {}: {}, lr {:g}", task_text(settings),
                           schedule_text(settings), settings.learning_rate)),
       loss_table(result), yardstick.chance, summary_table(result));
-  if (result.text) text += wrapped(text_remarks(settings, result.text));
-  if (simulation.narrowed_from) text += wrapped(narrowing_text(simulation));
-  return text + (result.partial ? "Partial: the run was interrupted.\n" : "");
+  std::string remarks;
+  if (result.text) remarks += wrapped(text_remarks(settings, result.text));
+  if (simulation.narrowed_from) remarks += wrapped(narrowing_text(simulation));
+  if (result.partial) remarks += "Partial: the run was interrupted.\n";
+  return remarks.empty() ? text : text + "\n" + remarks;
 }
 
 }  // namespace deepnorm
