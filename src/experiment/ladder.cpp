@@ -110,13 +110,14 @@ void choose_ladder(ProbeSettings& settings) {
 }
 
 /// Below its base, a pre-norm scheme's update rises with depth by design.
-bool is_in_fit(const ProbeSettings& settings, const Recipe& recipe, std::int64_t depth) {
+bool is_in_fit(const ProbeSettings& settings, const Recipe& recipe, std::int64_t depth,
+               bool is_verification) {
   const Model& model = settings.simulation.model;
   if (settings.depths.front() == settings.depths.back() && !settings.widths.empty()) return true;
   if (recipe.base && !holds_reach(recipe)) return depth >= depth_of_base(model, *recipe.base);
   const std::optional<Model>& base = settings.simulation.recipes.front().base;
   return !settings.widths.empty() || depth != model.depth() ||
-         depth >= (base ? depth_of_base(model, *base) : lowest_rung);
+         depth >= (base && is_verification ? depth_of_base(model, *base) : lowest_rung);
 }
 
 }  // namespace
@@ -205,7 +206,7 @@ ProbeResult plan_probe(ProbeSettings settings, bool is_verification) {
       Point& point = series.points.emplace_back(
           Point{.model = rung,
                 .trials = {},
-                .in_fit = is_in_fit(settings, recipe, depth),
+                .in_fit = is_in_fit(settings, recipe, depth, is_verification),
                 .width = has_widths ? shape.at_width(settings.widths[i]).width : shape.width});
       point.measured_widths = settings.estimates_width
                                   ? widths_to_measure(settings.simulation, point)

@@ -30,7 +30,7 @@ TEST_CASE("another base passes with a note, unless the audit is strict") {
   add_layers(weights, "layers", 4, fairseq_self, pytorch_with(single_beta(4)));
   const WeightAudit audit = audited(weights);
   CHECK(summary(audit) == "pass");
-  CHECK_CONTAINS(audit.notes.at(0), "on the base pytorch");
+  CHECK_CONTAINS(audit.notes.at(0), "on the initialization pytorch");
   CHECK(summary(audited(weights, {.strict = true})) == "fail other_base(q,k,v,out,ffn,ffn_out)");
 
   FreshWeights mixed;

@@ -57,7 +57,7 @@ TEST_CASE("multipliers always name their optimizer") {
 TEST_CASE("calc and plan say the same about Adam") {
   for (const std::string command : {"", "plan "}) {
     const std::string adam = command + "--arch decoder -M 50 --optimizer adam";
-    CHECK_CONTAINS(calc(adam).out, "To bound it, add --base-layers");
+    CHECK_CONTAINS(calc(adam).out, "To keep it level, add --base-layers");
     CHECK_CONTAINS(calc(adam + " --scheme completep").out, "epsilon of 1e-8 becomes 1e-10");
   }
   CHECK_CONTAINS(calc("plan --arch decoder -M 6 --norm rmsnorm").out, "x = RMSNorm(alpha");
@@ -86,7 +86,7 @@ TEST_CASE("a Conformer gets a warning, with the alpha that restores the bound") 
   CHECK_CONTAINS(outcome.err, "alpha = 8 ");
   const std::string check = "check --arch encoder -N 16 --pattern ffn,attn,conv,ffn --alpha ";
   CHECK(calc(check + "8").code == 0);
-  CHECK_CONTAINS(calc(check + "2.828").err, "breaks the bound");
+  CHECK_CONTAINS(calc(check + "2.828").err, "the update grows with depth");
 }
 
 TEST_CASE("check's exit code is its verdict") {

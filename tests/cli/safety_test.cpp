@@ -5,6 +5,7 @@
 #include "formats/json.hpp"
 #include "support/catch.hpp"
 #include "support/process.hpp"
+#include "support/weights.hpp"
 
 namespace deepnorm::test {
 namespace {
@@ -96,7 +97,7 @@ TEST_CASE("no output replaces a saved result, or the file that is printed to") {
   const std::string result = sim(tiny_probe + "--json").out;
   for (const char* name : {"a1.json", "a2.json"}) scratch.write(name, "\xEF\xBB\xBF" + result);
   for (const char* line : {"report -o a*.json", "report --svg a*.json", "merge --html a*.json"})
-    check_bad_input(here(line), "holds JSON");
+    check_bad_input(here(line), "would be overwritten");
   CHECK(scratch.read("a1.json").ends_with(result));
   for (const char* flags :
        {"--json --html o > o", "--csv --svg ./o >> o", "--svg /dev/stdout > o"}) {
@@ -109,14 +110,34 @@ TEST_CASE("no output replaces a saved result, or the file that is printed to") {
   CHECK_CONTAINS(here(tiny_probe + "--svg /dev/stdout | cat").out, "</svg>");
 }
 
+TEST_CASE("an output replaces only a file of its own kind") {
+  const Scratch scratch;
+  const std::vector<std::string> commands{tiny_probe + "--html ", tiny_probe + "--svg ",
+                                          "vector --arch bert -N 1 -o "};
+  std::vector<std::string> files;
+  for (const std::string& command : commands) {
+    const std::string name = std::to_string(files.size());
+    REQUIRE(sim(command + scratch.path(name)).code == 0);
+    files.push_back(scratch.read(name));
+  }
+  files.insert(files.end(), {FreshWeights().bytes(), "layers: 4\n", "# Put <html> or <svg> here"});
+  for (std::size_t own = 0; own < commands.size(); ++own) {
+    for (std::size_t other = 0; other < files.size(); ++other) {
+      CAPTURE(own, other);
+      CHECK(sim(commands[own] + scratch.write("out", files[other])).code == (own == other ? 0 : 2));
+      CHECK(scratch.read("out") == files[other]);
+    }
+  }
+}
+
 TEST_CASE("a write that ulimit -f stops is an error, and leaves the old file and no other") {
   const Scratch scratch;
-  const std::string page = scratch.write("page", "old");
+  const std::string page = scratch.write("page", "<html>old");
   const Outcome outcome = shell("ulimit -f 2; deepnorm-sim " + tiny_probe + "--html " + page);
   CHECK(outcome.code == 2);
   CHECK_CONTAINS(outcome.err, "File too large");
-  CHECK_CONTAINS(outcome.out, "The rate");
-  CHECK(scratch.read("page") == "old");
+  CHECK_CONTAINS(outcome.out, "The update");
+  CHECK(scratch.read("page") == "<html>old");
   CHECK(std::distance(std::filesystem::directory_iterator(scratch.path()), {}) == 1);
 }
 

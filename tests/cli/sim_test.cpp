@@ -15,8 +15,8 @@ TEST_CASE("verify's exit code is the verdict on --scheme", "[slow]") {
   const Outcome bounded = sim("verify --arch decoder -M 24");
   CHECK(bounded.code == 0);
   CHECK(bounded.err.empty());
-  for (const char* part :
-       {"bounded", "grows", "bound ratio", "only the first step of SGD on the weight matrices"}) {
+  for (const char* part : {"bounded", "grows", "token similarity",
+                           "only the first step of SGD on the weight matrices"}) {
     CHECK_CONTAINS(bounded.out, part);
   }
   CHECK(bounded.out.find('\x1b') == std::string::npos);

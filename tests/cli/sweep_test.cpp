@@ -31,7 +31,7 @@ TEST_CASE("a sweep names the grid's edge, and its saved result draws the same pl
   const Scratch scratch;
   const Outcome outcome = shell(tiny_sweep + (" --svg " + scratch.path("a.svg")));
   CHECK_CONTAINS(outcome.out, "(edge)");
-  CHECK_CONTAINS(outcome.out, "raise --steps");
+  CHECK_CONTAINS(outcome.out, "It takes 200 steps");
   const std::string saved = scratch.write("saved", shell(tiny_sweep + std::string(" --json")).out);
   CHECK(sim("report " + saved + " --svg " + scratch.path("b.svg")).code == 0);
   CHECK_CONTAINS(scratch.read("a.svg"), "2 layers");

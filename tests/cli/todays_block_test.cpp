@@ -61,23 +61,26 @@ TEST_CASE("what cannot be simulated is named, in one note") {
   CHECK(settings_for(" --config " + plain)["caveats"].items().empty());
 }
 
-TEST_CASE("--narrow keeps the block and its ratios, and says so wherever the result goes") {
+TEST_CASE("--narrow answers for the real block, and says so wherever the result goes", "[slow]") {
   const Scratch scratch;
   const std::string flags = " --narrow" + large(scratch, llama);
-  CHECK(block_in(settings_for(flags)) == "64 224 8 1 8 swiglu rmsnorm rotary none none");
-  CHECK(settings_for(flags)["narrowed_from"].number() == 8192);
-  CHECK_FALSE(settings_for(" --arch decoder --narrow").optional("narrowed_from"));
-  const std::string run = "measure -M 1 --trials 1" + flags;
-  CHECK_CONTAINS(sim(run).out, "Narrowed from width 8192");
-  const std::string shard = scratch.write("shard.json", sim(run + " --shard 1/1").out);
-  CHECK_CONTAINS(sim("merge " + shard).out, "Narrowed from width 8192");
+  const std::string run = "measure -M 1 --trials 2" + flags;
+  const Outcome whole = sim(run + " --json");
+  CHECK(block_in(whole.json()["settings"]) ==
+        "8192 28672 64 8 128 swiglu rmsnorm rotary none none");
+  const std::string shards = scratch.write("1.json", sim(run + " --shard 1/2").out) + ' ' +
+                             scratch.write("2.json", sim(run + " --shard 2/2").out);
+  CHECK(sim("merge --json " + shards).json()["results"].line() == whole.json()["results"].line());
+  CHECK_CONTAINS(sim("merge " + shards).out, "estimates for the real width");
+  const Outcome trained = sim("train -M 1 --steps 2 --json" + flags);
+  CHECK(block_in(trained.json()["settings"]) == "64 224 8 1 8 swiglu rmsnorm rotary none none");
   CHECK_CONTAINS(sim("train -M 1 --steps 2" + flags).out, "Narrowed from width 8192");
 }
 
 TEST_CASE("verify also compares the scheme that the model was published with") {
   const Scratch scratch;
   const auto compared = [&](const std::string& family, const std::string& flags = "") {
-    return sim("verify -M 4 --depths 2 --trials 2 --narrow --json" + flags +
+    return sim("verify -M 4 --depths 2 --trials 2 --width 16 --heads 8 --ffn 16 --json" + flags +
                large(scratch, R"("model_type": ")" + family + '"'))
         .json()["settings"]["compare"]
         .line();

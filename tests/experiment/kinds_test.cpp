@@ -43,7 +43,7 @@ TEST_CASE("a slope is taken against depth times width") {
 TEST_CASE("an outside kind spoils a flat total only if it would go on to lift it") {
   const Series rising = with_reaches(0.005, 0.02, 0.16);
   CHECK(rising.judgement->verdict == Verdict::grows);
-  CHECK_CONTAINS(note_text(rising.judgement->doubts, RateSource::file), "reach of up");
+  CHECK_CONTAINS(note_text(rising.judgement->doubts, RateSource::file), "update from up");
   CHECK_CLOSE(rising.kinds.at(0).slope.value(), 1, 1e-9);
   CHECK_CLOSE(rising.kinds.at(0).lr_multiplier.value(), 1.0 / 32, 1e-9);
   for (const Series& sound : {with_reaches(5e-8, 2e-7, 1.6e-6), with_reaches(0.1, 0.5, 0.52),

@@ -91,7 +91,7 @@ TEST_CASE("a slope that cannot be trusted gives no verdict") {
   };
   CHECK_CONTAINS(doubt(judged(points_on_line(1, 1, 1.01, {6, 47}))), "less than 8x");
   CHECK_CONTAINS(doubt(judged(points_on_line(1, 0, 1.01, {6}))), "less than 8x");
-  CHECK_CONTAINS(doubt(judged(points_on_line(0, 0, 1.01))), "rate is 0");
+  CHECK_CONTAINS(doubt(judged(points_on_line(0, 0, 1.01))), "an update is 0");
   CHECK_CONTAINS(doubt(judged(points_on_line(1, 0, 1.01), 1e-6)), "rounding");
   CHECK_CONTAINS(doubt(judged(points_on_line(1, 0, 1.01), 0.5)), "saturated");
   CHECK(judged(points_on_line(1, 0, 1.01), 1e-6, Precision::float64).verdict == Verdict::bounded);
@@ -130,13 +130,24 @@ TEST_CASE("an outside update that vanishes with depth is inconclusive") {
   CHECK(outside(sound, "[0.7, 0.701]").series.judgement->verdict == Verdict::bounded);
 }
 
+TEST_CASE("a ladder starts at the base, and runs to at least 8 times that") {
+  for (const auto& [base, layers] : {std::pair{12, 32}, {24, 80}, {2, 400}, {40, 8}}) {
+    Simulation simulation(Model::decoder_only(layers));
+    simulation.recipes = {{.scheme = scheme_named("completep"), .base = Model::decoder_only(base)}};
+    std::vector<Point> points = plan_probe({.simulation = simulation}, true).series[0].points;
+    std::erase_if(points, [](const Point& point) { return !point.in_fit; });
+    CHECK(points.front().model.depth() == base);
+    CHECK(points.back().model.depth() >= std::max(layers, 8 * base));
+  }
+}
+
 TEST_CASE("a remedy is worded for whoever measured the rates") {
   const OutsideRates noisy = outside("", "[2, 0.5]");
   CHECK_CONTAINS(note_text(noisy.doubts, RateSource::simulator), "More --trials,");
   CHECK_CONTAINS(outside_report(noisy, "verify", "pytorch").json, "More `trials=`,");
   const std::string for_file = outside_report(noisy, "judge", "file").json;
   CHECK_CONTAINS(for_file, "More trials,");
-  CHECK_CONTAINS(for_file, "Give each point its token_similarity.");
+  CHECK_CONTAINS(for_file, "Give each point its token_similarity");
 }
 
 }  // namespace

@@ -142,7 +142,7 @@ TEST_CASE("the rules for the families hold no misspelled setting") {
            "pattern_doubt norm gated layer_kinds irregular shared_depth rotary rotary_share "
            "other_logits rotary_skips_layers rotary_pairs_neighbours bare_norms "
            "windowed state_space fused_by_head biases qk_norm latent_attention ffn_doubt "
-           "ffn_counts_gate attention_doubt "
+           "ffn_counts_gate attention_doubt layers_in_a_block "
            "gated_ffn_factor gated_ffn_rounds_up_to gated_ffn_rounds_down_to",
            ' ')) {
     known.emplace_back(name);
@@ -153,7 +153,7 @@ TEST_CASE("the rules for the families hold no misspelled setting") {
   for (const JsonField& rule : rules) CHECK_NOTHROW(rule.allow_only(known));
   for (const JsonField& row : parse_json(model_families_text(), "")["stops"].items()) {
     CHECK_NOTHROW(row.allow_only({"about", "for", "types", "if", "why", "always", "key", "unless",
-                                  "above", "value", "plain"}));
+                                  "above", "value", "plain", "only", "off"}));
   }
 }
 

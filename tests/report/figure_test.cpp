@@ -18,6 +18,7 @@ TEST_CASE("files of every stored format, from every version, open whole") {
   int versions = 0;
   for (const auto& entry : std::filesystem::directory_iterator(source_path("tests/fixtures"))) {
     const std::string folder = entry.path().string() + '/';
+    if (!entry.path().filename().string().starts_with("schema-")) continue;
     ++versions;
     CHECK(load_scheme(folder + "scheme.json").alpha.power == 0.5);
     const JsonField whole = saved(folder + "verify.json");

@@ -6,6 +6,7 @@ within a unit of each figure's last digit, since instruction sets round differen
 holds what takes minutes or needs other software: each deepnorm command in it must start, and other tests run its scripts.
 """
 
+import json
 import os
 import re
 import unittest
@@ -64,6 +65,19 @@ class Docs(unittest.TestCase):
                             for piece in shown.split("...\n"):
                                 self.assertTrue(is_printed(piece, done.stdout, "calc" in command),
                                                 f"{piece}\nis not in\n{done.stdout}")
+
+    def test_the_readme_carries_a_model_up(self):
+        (block,) = blocks(ROOT / "README.md", "bash")
+        verify, sweep = block.replace("\\\n", "").splitlines()
+        with workspace() as folder:
+            results = json.loads(shell(as_script(verify + " --json"), folder).stdout)["results"]
+            self.assertEqual({each["scheme"]: each["verdict"] for each in results},
+                             {"deepnorm": "bounded", "preln": "grows", "sandwich": "grows",
+                              "completep": "bounded"})
+            # Its 300 steps and 3 trials take minutes.
+            done = shell(as_script(sweep + " --steps 20 --trials 1"), folder)
+            self.assertEqual(done.returncode, 0, done.stderr)
+            self.assertIn("</svg>", (folder / "sweep.svg").read_text())
 
     def test_a_wrong_figure_is_noticed(self):
         self.assertTrue(is_printed("slope -0.06", "the slope -0.07", False))

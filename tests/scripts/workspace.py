@@ -46,6 +46,9 @@ def workspace():
         folder = Path(name)
         shutil.copytree(ROOT / "data", folder / "data")
         (folder / "model.safetensors").write_bytes(right_checkpoint())
+        config = {"model_type": "llama", "num_hidden_layers": 32, "hidden_size": 128,
+                  "intermediate_size": 352, "num_attention_heads": 4, "num_key_value_heads": 2}
+        (folder / "config.json").write_text(json.dumps(config))
         pages = sorted((ROOT / "docs").glob("*.md"))
         (folder / "book.txt").write_bytes(b"".join(page.read_bytes() for page in pages))
         yield folder

@@ -32,7 +32,7 @@ std::string constants_table(const Answer& answer) {
       row.push_back(significant(own.top().branch_multiplier, constant_digits));
     if (has_bound) row.push_back(own.bound ? significant(*own.bound, 4) : "none");
   }
-  return table_text(rows, "lr") + (has_bound ? "\nThe limit is the paper's bound on an SGD update "
+  return table_text(rows, "lr") + (has_bound ? "The limit is the paper's bound on an SGD update "
                                                "per unit of learning rate. The aim is about 1.\n"
                                              : "");
 }
