@@ -28,6 +28,9 @@ if(NOT DEEPNORM_SANITIZE)
   # Every byte of a checkpoint passes through this file's loop.
   set_source_files_properties(formats/moments.cpp PROPERTIES COMPILE_OPTIONS -O3
                               SKIP_UNITY_BUILD_INCLUSION ON)
+  # So does every byte of a deep model's plan and observation through this one's.
+  set_source_files_properties(formats/json_parser.cpp PROPERTIES COMPILE_OPTIONS -O2
+                              SKIP_UNITY_BUILD_INCLUSION ON)
 endif()
 
 deepnorm_library(audit FOLDERS audit audit/file audit/judge audit/planning

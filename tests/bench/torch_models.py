@@ -1,4 +1,7 @@
-"""The figures of docs/pytorch.md. Usage: tests/python/run ../bench/torch_models.py slopes|cost"""
+"""The figures of docs/pytorch.md and docs/diagnose.md.
+
+Usage: tests/python/run ../bench/torch_models.py slopes|cost|depth [FAMILY LAYERS]|rehearsal [FAMILY]
+"""
 
 import resource
 import sys
@@ -71,4 +74,40 @@ def cost():
             )
 
 
-{"slopes": slopes, "cost": cost}[sys.argv[1]]()
+def depth(family="bert", layers="1000"):
+    """The README's calls, without the rehearsal. It also runs on release 0.2.0, with its README's."""
+    model, example = tiny(family, int(layers))
+    settings = {"scheme": "deepnorm" if family == "bert" else "completep", "base_layers": 6}
+    start = time.process_time()
+    if hasattr(dn, "plan"):
+        plan = dn.plan(model, example, **settings)
+        dn.apply(model, plan)
+        optimizer = dn.optimizer(torch.optim.AdamW, model, plan, lr=1e-3)
+        audit = dn.audit(model, example, plan=plan, optimizer=optimizer, rehearse=False)
+    else:
+        dn.apply(model, example, **settings)
+        optimizer = torch.optim.AdamW(dn.param_groups(model, example, lr=1e-3, **settings))
+        audit = dn.audit(model, example, optimizer=optimizer, **settings)
+    print(f"{family}, {layers} layers: {audit['verdict']} in {time.process_time() - start:.1f} s")
+
+
+def rehearsal(name="gpt2"):
+    """diagnose, in training steps, on a family at its published size."""
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(name))
+    example = example_for(model, 4, 64)
+    example["labels"] = example["input_ids"]
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+
+    def step():
+        model(**example).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    training, before, start = seconds(step), peak_megabytes(), time.perf_counter()
+    verdict = dn.diagnose(model, example, optimizer)["verdict"]
+    steps, more = (time.perf_counter() - start) / training, peak_megabytes() - before
+    state = 3 * 4 * model.num_parameters() / 1e6
+    print(f"{verdict} in {steps:.1f} steps; {more:.0f} MB more, with {state:.0f} MB of state")
+
+
+{each.__name__: each for each in (slopes, cost, depth, rehearsal)}[sys.argv[1]](*sys.argv[2:])

@@ -13,7 +13,7 @@ from ._observation import Document, observation
 from ._outputs import Loss
 from ._reading import read
 from ._rehearsal import rehearsal
-from ._running import Example, named_parameters
+from ._running import Example, collector_paused, named_parameters
 from ._stepping import kinds_of
 from ._trace import bypassed_parameters, trace
 from ._twin import learning_rates
@@ -33,15 +33,15 @@ def model_document(
     loss: Loss | None = None,
     causal: bool | None = None,
 ) -> Document:
-    training = read(trace(model, example, training=True, gradients=True))
-    seen = observation(model, read(trace(model, example)) if both_modes else training, weights)
+    with collector_paused():
+        training = read(trace(model, example, training=True, gradients=True))
+        seen = observation(model, read(trace(model, example)) if both_modes else training, weights)
+        if both_modes:
+            seen["training"] = observation(model, training, with_tensors=False)
     seen["unseen"] += ["gradients"] if training.trace.cut_off is None else []
     if rehearse:
         seen["rehearsal"] = rehearsal(model, example, optimizers, loss, causal, training)
-    if not both_modes:
-        return seen
-    seen["training"] = observation(model, training, with_tensors=False)
-    bypassed = bypassed_parameters(model, example)
+    bypassed = bypassed_parameters(model, example) if both_modes else set()
     for tensor in seen["tensors"]:
         for stack, index in tensor["places"] if tensor["name"] in bypassed else ():
             seen["stacks"][stack]["sublayers"][index]["bypassed"] = True

@@ -94,6 +94,6 @@ class Trace:
 def attention_operands(node: Node) -> list[Node] | None:
     """Query, key and value of a fused kernel, from whichever library."""
     for names in (("query", "key", "value"), ("q", "k", "v")):
-        if all(isinstance(node.args.get(name), Node) for name in names):
+        if names[0] in node.args and all(isinstance(node.args.get(name), Node) for name in names):
             return [node.args[name] for name in names]
     return None

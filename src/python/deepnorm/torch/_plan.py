@@ -17,6 +17,7 @@ from ._observation import Document, aliases_of, observation
 from ._reading import read
 from ._running import (
     Example,
+    collector_paused,
     is_distributed,
     is_sharded,
     named_parameters,
@@ -70,6 +71,7 @@ def _look(tensor: Tensor, init: Mapping[str, Any] | None = None, is_head: bool =
     }
 
 
+@collector_paused()
 def made(model: nn.Module, example: Example, settings: Document, measured: bool = True) -> Result:
     """Unless the weights are `measured`, the plan has only the optimizer's multipliers."""
     base, reach = settings.pop("base", None), settings.pop("reach", None)
@@ -170,6 +172,7 @@ def _is_head(tensor: Mapping[str, Any]) -> bool:
     return bool(tensor["role"] == "head" or (tensor["role"] == "embedding" and tensor["aliases"]))
 
 
+@collector_paused()
 def initialize(model: nn.Module, plan: Result, redraw: bool, has_stepped: bool) -> Result:
     parameters = list(parameters_of(model, plan).values())
     if any(p.is_meta for p in parameters):

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import gc
 import operator
 import random
 import sys
@@ -127,9 +128,11 @@ def backward_graph(outputs: list[Tensor]) -> set[Any]:
 def tensors_in(value: object) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
-    elif isinstance(value, Mapping | tuple | list):
-        for item in value.values() if isinstance(value, Mapping) else value:
+    elif isinstance(value, (tuple, list)):
+        for item in value:
             yield from tensors_in(item)
+    elif isinstance(value, Mapping):
+        yield from tensors_in(list(value.values()))
     elif dataclasses.is_dataclass(value):
         yield from tensors_in([getattr(value, field.name) for field in dataclasses.fields(value)])
 
@@ -155,6 +158,18 @@ def random_state_kept(seed: int) -> Iterator[None]:
         stack.callback(torch.set_rng_state, torch.get_rng_state())
         torch.manual_seed(seed)
         yield
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """A deep model's graph is millions of live objects, which each collection would go through."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 @contextmanager

@@ -71,6 +71,10 @@ def _describe(op: Any) -> tuple[str, list[str], list[str]]:
 class _Recorder(TorchDispatchMode):
     supports_higher_order_operators = True
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # It is off already, and turning it off for each operation is slow.
+
     def __init__(self, model: nn.Module, undo: ExitStack, with_gradients: bool = False) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.nodes: list[Node] = []
@@ -113,7 +117,7 @@ class _Recorder(TorchDispatchMode):
             if name is None and isinstance(tensor, nn.Parameter) and tensor.requires_grad:
                 self.unregistered.add(self.modules[-1] if self.modules else "")
             return self.add(tensor, parameters=frozenset([name] if name else []))
-        write = self._last_write.get(storage_of(tensor))
+        write = self._last_write.get(storage_of(tensor)) if self._last_write else None
         if write is None or write.id <= node.id:
             return node
         # It was changed through another view of its memory.
@@ -188,7 +192,7 @@ class _Recorder(TorchDispatchMode):
                 node.loses_gradient = True
 
     def _as_nodes(self, value: Any) -> Any:
-        if isinstance(value, tuple | list):
+        if isinstance(value, (tuple, list)):
             return [self.node_of(item) if isinstance(item, Tensor) else item for item in value]
         return self.node_of(value) if isinstance(value, Tensor) else value
 

@@ -55,20 +55,27 @@ def views_of(tensor: Tensor, axis: int | None, rows: Any) -> list[Tensor]:
     return [ordered[start:stop] for start, stop in rows]
 
 
+def _pieces(tensor: Tensor) -> Sequence[Tensor]:
+    size = tensor.numel()
+    return [tensor] if size <= PIECE else tensor.split(max(1, PIECE * len(tensor) // size))
+
+
 def moments(views: list[Tensor]) -> list[float | None]:
     """The count, the sum, the sum of squares, the largest size, and the count of zeros."""
     count, total, squares, largest, zeros = 0, 0.0, 0.0, 0.0, 0
-    for view in filter(Tensor.numel, map(torch.atleast_1d, views)):
-        for piece in view.split(max(1, PIECE * len(view) // view.numel())):
-            values = piece.real.float()
-            first = values[(0,) * values.dim()]
-            # About one of the values, so that a constant has no spread at all.
-            centred, n = values - first, piece.numel()
-            sums = first, centred.sum(), centred.square_().sum(), values.abs().max()
-            origin, shift, spread, size = torch.stack(sums).tolist()
+    for view in filter(Tensor.numel, views):
+        for piece in _pieces(view):
+            values, n = piece.real.float(), piece.numel()
+            low, high = map(float, values.aminmax())
+            origin, shift, spread, nonzero = low, 0.0, 0.0, n * bool(low)
+            if low != high:
+                # About one of the values, so that a small spread is not lost in rounding.
+                origin, nonzero = float(values[(0,) * values.dim()]), int(values.count_nonzero())
+                centred = values - origin
+                shift, spread = float(centred.sum()), float(centred.square_().sum())
             count, total = count + n, total + shift + n * origin
             squares += spread + 2 * origin * shift + n * origin**2
-            largest, zeros = max(largest, size), zeros + n - int(values.count_nonzero())
+            largest, zeros = max(largest, -low, high), zeros + n - nonzero
     return [count, known(total), known(squares), known(largest), zeros]
 
 
@@ -77,7 +84,8 @@ def alignment(views: list[Tensor]) -> list[float | None] | None:
     if views[0].dim() < 2 or not views[0].numel():
         return None
     corners = [view.flatten(0, -2)[:ROWS, :COLUMNS] for view in views[:ROWS]]
-    rows = torch.nn.functional.normalize(torch.cat(corners)[:ROWS].float(), dim=1, eps=1e-30)
+    rows = (torch.cat(corners)[:ROWS] if corners[1:] else corners[0]).float()
+    rows = rows / torch.linalg.vector_norm(rows, dim=1, keepdim=True).clamp_min_(1e-30)
     count = len(rows)
     with torch.autocast(rows.device.type, enabled=False):
         total = float((rows @ rows.T).fill_diagonal_(0).square().sum())
@@ -89,8 +97,8 @@ def repeats(matrix: Tensor) -> bool:
     flat = matrix.flatten(0, -2)
     for lines in flat, flat.T:
         starts = [len(lines) // parts for parts in (2, 3, 5, 7) if len(lines) % parts == 0]
-        first = lines[0, :32]
-        if starts and len(first.unique()) > 3 and (lines[starts, :32] == first).all(1).any():
+        first, *others = (lines[start, :32].tolist() for start in (0, *starts))
+        if first in others and len(set(first)) > 3:
             return True
     return False
 
@@ -99,5 +107,5 @@ def has_denormals(tensor: Tensor) -> bool:
     """No draw gives one, and the halves of an address in unused memory read as such."""
     if tensor.dtype not in (torch.float32, torch.bfloat16):
         return False
-    pieces = tensor.flatten().split(PIECE)
-    return any(((p != 0) & (p.abs() < torch.finfo(p.dtype).tiny)).any() for p in pieces)
+    tiny = torch.finfo(tensor.dtype).tiny
+    return any(torch.logical_and(p, p.abs() < tiny).any() for p in _pieces(tensor))
