@@ -1,4 +1,4 @@
-#include "audit/file/name_rules.hpp"
+#include "audit/file/weights.hpp"
 #include "checkpoints.hpp"
 
 namespace deepnorm::test {

@@ -4,7 +4,6 @@
 #include <set>
 
 #include "audit/base_init.hpp"
-#include "audit/file/shapes.hpp"
 #include "support/text.hpp"
 
 namespace deepnorm {

@@ -57,6 +57,9 @@ struct Layout {
 /// A layer's vector of weights under a name that is not known.
 bool may_be_norm_gain(const StoredTensor& tensor, const TensorName& name);
 
+/// Sets the stack's width and each matrix's sizes, and drops those whose shape belies their name.
+void read_shapes(StackLayout& stack);
+
 Layout find_layout(std::vector<ParsedTensor> tensors);
 
 }  // namespace deepnorm

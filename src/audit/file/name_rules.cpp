@@ -1,11 +1,10 @@
-#include "audit/file/name_rules.hpp"
-
 #include <fmt/format.h>
 #include <fnmatch.h>
 
 #include <algorithm>
 #include <array>
 
+#include "audit/file/weights.hpp"
 #include "deepnorm/error.hpp"
 #include "formats/files.hpp"
 #include "support/numbers.hpp"

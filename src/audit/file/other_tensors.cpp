@@ -1,8 +1,7 @@
-#include "audit/file/other_tensors.hpp"
-
 #include <algorithm>
 #include <cmath>
 
+#include "audit/file/weights.hpp"
 #include "deepnorm/check.hpp"
 #include "support/text.hpp"
 

@@ -1,7 +1,6 @@
-#include "audit/file/shapes.hpp"
-
 #include <algorithm>
 
+#include "audit/file/layout.hpp"
 #include "theory/roles.hpp"
 
 namespace deepnorm {

@@ -1,13 +1,140 @@
-#include "audit/file/slices.hpp"
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cmath>
 
 #include "audit/base_init.hpp"
-#include "audit/file/fused.hpp"
+#include "audit/file/weights.hpp"
+#include "deepnorm/error.hpp"
+#include "support/text.hpp"
 
 namespace deepnorm {
 namespace {
+
+/// A fused matrix's outputs are equal blocks, each with a run of query, of key and of value.
+struct FusedLayout {
+  std::int64_t blocks = 1;
+  /// As in CodeGen.
+  bool value_before_key = false;
+
+  /// The outputs of query, key and value in each block.
+  [[nodiscard]] std::vector<std::int64_t> outputs(const PlacedMatrix& matrix) const {
+    const std::int64_t keys = (matrix.rows - matrix.inner) / 2;
+    return {matrix.inner / blocks, keys / blocks, keys / blocks};
+  }
+  [[nodiscard]] bool fits(const PlacedMatrix& matrix) const {
+    const std::vector<std::int64_t> rows = FusedLayout{}.outputs(matrix);
+    return blocks > 0 && rows[0] % blocks == 0 && rows[1] % blocks == 0;
+  }
+};
+
+/// A likelihood ratio of e²⁵, which chance does not give.
+constexpr double decisive = 50;
+/// CodeGen was trained on four devices, whatever its heads.
+constexpr FusedLayout codegen_layout{.blocks = 4, .value_before_key = true};
+
+std::vector<Moments> moments_by_output(const PlacedMatrix& matrix) {
+  return read_moments(*matrix.tensor, std::vector<std::int64_t>(
+                                          matrix.rows, matrix.transposed ? 1 : matrix.columns));
+}
+
+/// Twice the log-likelihood, up to a constant, that each role's rows share one variance.
+double likelihood(const PlacedMatrix& matrix, const std::vector<Moments>& rows,
+                  const FusedLayout& layout) {
+  std::array<Moments, 3> roles{};
+  const std::vector<std::int64_t> lengths = layout.outputs(matrix);
+  for (auto row = rows.begin(); row != rows.end();) {
+    for (std::size_t role = 0; role < roles.size(); ++role) {
+      for (const auto end = row + lengths[role]; row != end; ++row) roles[role] += *row;
+    }
+  }
+  double sum = 0;
+  for (const Moments& role : roles) {
+    const auto count = static_cast<double>(role.count);
+    sum -= count * std::log(role.squares / count);
+  }
+  return sum;
+}
+
+FusedLayout report_whole_slices(const PlacedMatrix& matrix, Side side, Topic topic,
+                                Observation& seen) {
+  seen.findings.push_back({{topic}, side, {matrix.tensor->name}, {"q", "k", "v"}});
+  return {};
+}
+
+/// The shape of a matrix that is fused head by head does not give its blocks, but rows with a gain
+/// stand out from those without, so they show how the user's code cut the matrix.
+FusedLayout layout_by_head(const PlacedMatrix& matrix, Side side, std::int64_t heads,
+                           bool may_be_stacked, Observation& seen) {
+  const std::vector<std::int64_t> whole = FusedLayout{}.outputs(matrix);
+  const std::int64_t known = heads > whole[0] ? heads : heads * whole[1] / whole[0];
+  if (heads != 0 && !FusedLayout{known}.fits(matrix)) {
+    if (may_be_stacked) return {};
+    throw InputError(fmt::format("{} heads do not fit the {} rows of {}. Correct --heads.", heads,
+                                 matrix.rows, in_quotes(matrix.tensor->name)));
+  }
+  if (known == 1 || matrix.rows > 3 * max_width) {
+    return {may_be_stacked ? 1 : std::max<std::int64_t>(known, 1)};
+  }
+  const std::vector<Moments> rows = moments_by_output(matrix);
+  std::int64_t blocks = known;
+  double best = known == 0 ? -HUGE_VAL : likelihood(matrix, rows, {known});
+  for (std::int64_t other = 2; known == 0 && other <= whole[1]; ++other) {
+    if (!FusedLayout{other}.fits(matrix)) continue;
+    const double fit = likelihood(matrix, rows, {other});
+    if (fit <= best) continue;
+    best = fit;
+    blocks = other;
+  }
+  const double lead = best - likelihood(matrix, rows, {});
+  if (may_be_stacked && !(lead > decisive)) {
+    seen.notes.push_back({Topic::nanogpt_layout});
+    return {};
+  }
+  // With a single key head, as in multi-query attention, one block is the right layout.
+  if (blocks == 0 || (known == 0 && lead < -decisive && whole[1] < whole[0])) return {};
+  if (lead < -decisive) return report_whole_slices(matrix, side, Topic::whole_slices_by_head, seen);
+  if ((known == 0 || may_be_stacked) && lead > decisive)
+    seen.notes.push_back({Topic::found_heads, {blocks}});
+  return {blocks};
+}
+
+FusedLayout layout_of_codegen(const PlacedMatrix& matrix, Side side, Observation& seen) {
+  const std::vector<Moments> rows = moments_by_output(matrix);
+  if (!(likelihood(matrix, rows, codegen_layout) < likelihood(matrix, rows, {}) - decisive)) {
+    return codegen_layout;
+  }
+  return report_whole_slices(matrix, side, Topic::whole_slices_in_blocks, seen);
+}
+
+/// The layout by which to measure `matrix` and its like in the stack. `heads` is 0 if it is not
+/// known. If the values show that the user's code cut it otherwise, the observation gets a finding.
+FusedLayout find_fused_layout(const PlacedMatrix& matrix, const StackLayout& stack, Side side,
+                              std::int64_t heads, const AuditTarget& target, Observation& seen) {
+  const std::string& module = matrix.name.module;
+  if (matrix.tensor->shape.size() > 2) return {};
+  // No other family has both of these names.
+  const bool has_codegen_names =
+      module.ends_with(".attn.qkv_proj") &&
+      std::any_of(stack.matrices.begin(), stack.matrices.end(),
+                  [](const PlacedMatrix& other) { return other.name.module.ends_with(".fc_in"); });
+  if (target.family.empty() ? has_codegen_names : target.family == "codegen") {
+    const bool applies = heads != 1 && codegen_layout.fits(matrix) && matrix.rows <= 3 * max_width;
+    return applies ? layout_of_codegen(matrix, side, seen) : FusedLayout{};
+  }
+  if (matrix.transposed && !matrix.name.is_kernel) return {};
+  // With a single key head, GPT-BigCode's layout is three whole slices.
+  const bool has_all_heads = matrix.rows == 3 * matrix.inner;
+  if (target.family == "gpt_bigcode") {
+    return has_all_heads ? layout_by_head(matrix, side, heads, false, seen) : FusedLayout{};
+  }
+  if (target.family.empty() && module.ends_with(".c_attn") && !matrix.transposed && has_all_heads) {
+    return layout_by_head(matrix, side, heads, true, seen);
+  }
+  return matrix.name.fusion == Fusion::by_head && target.fused_by_head
+             ? layout_by_head(matrix, side, heads, false, seen)
+             : FusedLayout{};
+}
 
 std::vector<double> fused_deviations(const PlacedMatrix& source, const MatrixSpec& matrix) {
   std::vector<double> deviations;

@@ -3,9 +3,6 @@
 #include <algorithm>
 #include <map>
 
-#include "audit/file/name_rules.hpp"
-#include "audit/file/other_tensors.hpp"
-#include "audit/file/slices.hpp"
 #include "audit/mistakes.hpp"
 #include "deepnorm/error.hpp"
 #include "support/lists.hpp"

@@ -1,7 +1,5 @@
 #include <algorithm>
 
-#include "audit/file/name_rules.hpp"
-#include "audit/file/other_tensors.hpp"
 #include "audit/file/weights.hpp"
 #include "commands/calculator/handlers.hpp"
 #include "formats/files.hpp"
