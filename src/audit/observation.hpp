@@ -225,7 +225,7 @@ struct Observation {
 
 /// From JSON that follows data/schemas/observation.schema.json.
 Observation read_observation(const JsonField& document);
-std::vector<SeenOptimizer> read_optimizers(const JsonField& list);
+void read_optimizers(const JsonField& list, Observation& seen);
 Moments read_moments(const JsonField& list);
 Alignment read_alignment(const JsonField& list);
 std::vector<std::int64_t> read_stored_shape(const JsonField& list);

@@ -2,11 +2,10 @@
 
 // What a few real steps on copies of a model showed. A number that was not measured is NaN.
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>
-
-#include "formats/json_field.hpp"
 
 namespace deepnorm {
 
@@ -74,7 +73,5 @@ struct Rehearsal {
 
   [[nodiscard]] bool has_steps() const { return losses.size() > 1; }
 };
-
-Rehearsal read_rehearsal(const JsonField& field);
 
 }  // namespace deepnorm

@@ -1,6 +1,6 @@
 #pragma once
 
-// What an audit or a plan has to say, as values. report/calculator/wording.cpp has the words for
+// What an audit or a plan has to say, as values. report/calculator/phrases.cpp has the words for
 // each topic, and so shows which facts go with it.
 
 #include <cstdint>

@@ -58,10 +58,6 @@ class Tolerance {
   double limit_;
 };
 
-/// For each role and shape, one sample of the slices near its median, then one for each stray.
-std::vector<Sample> pool_slices(const std::vector<const Slice*>& slices,
-                                const StackConstants& constants, const Tolerance& tolerance);
-
 /// Finds the base initialization that best explains one stack's samples, and adds its roles, and a
 /// finding for each cause of a wrong gain, to the audit. The audit's target must be set.
 void diagnose_gains(const std::vector<Sample>& samples, Side side, const Tolerance& tolerance,

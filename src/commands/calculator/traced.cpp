@@ -239,8 +239,7 @@ struct ModelAuditHandler {
     const std::vector<std::string> frozen = texts_of(document["frozen"]);
     for (SeenTensor& tensor : seen.tensors)
       tensor.is_trainable = std::count(frozen.begin(), frozen.end(), tensor.name) == 0;
-    seen.optimizers = read_optimizers(document["optimizers"]);
-    if (!seen.optimizers.empty()) seen.unseen.erase(Aspect::optimizer);
+    read_optimizers(document["optimizers"], seen);
     return seen;
   }
 
