@@ -38,7 +38,7 @@ double factor_in_file(const SeenTensor& tensor, const Stack& stack, const StackC
     return Residual{wanted.sites, 1, missing_factor({wanted.sites}, wanted), wanted.input};
   };
   const Role role = tensor.matrix.role;
-  if (tensor.purpose == Purpose::matrix && ends_branch(role)) {
+  if (tensor.is_last_matrix()) {
     const Residual c = factors_at(role == Role::output ? first
                                   : role == Role::down ? last
                                                        : std::min(first + 1, last));
@@ -201,11 +201,14 @@ bool needs_roles(const Constants& constants) {
   });
 }
 
-bool needs_other_input(const SeenStack& stack, const Recipe& recipe) {
+std::optional<Remark> doubt_about_input(const SeenStack& stack, const Recipe& recipe) {
   constexpr double least_rms = 0.5;
   constexpr double most_rms = 4;
-  return recipe.scheme.branch != Rule{} && !recipe.scheme.norm_sites.sum &&
-         !(stack.input_rms >= least_rms && stack.input_rms <= most_rms);
+  if (recipe.scheme.branch == Rule{} || recipe.scheme.norm_sites.sum ||
+      (stack.input_rms >= least_rms && stack.input_rms <= most_rms))
+    return std::nullopt;
+  return Remark{std::isnan(stack.input_rms) ? Topic::unknown_input : Topic::wrong_input_size,
+                {name_of(stack.side), stack.input_rms, recipe.scheme.name}};
 }
 
 // The logits have a deviation of gain·rms·√width, and a token's own one is up to gain·rms·width.

@@ -38,9 +38,9 @@ double missing_factor(const Residual& has, const Residual& wanted);
 /// Whether a gain or a learning rate depends on a tensor's role, so that every role must be known.
 bool needs_roles(const Constants& constants);
 
-/// Whether the stack's input is too far from an rms of 1 for the recipe's branch multiplier to
+/// Empty unless the stack's input is too far from an rms of 1 for the recipe's branch multiplier to
 /// work. Beside a small one the branches make up the stream, and the norms undo what they share.
-bool needs_other_input(const SeenStack& stack, const Recipe& recipe);
+std::optional<Remark> doubt_about_input(const SeenStack& stack, const Recipe& recipe);
 
 /// In nats, of a first loss over chance.
 inline constexpr double tolerable_excess = 2;

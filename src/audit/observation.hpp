@@ -3,6 +3,7 @@
 // What was seen of a model, in a file of weights or by running it. One judge reads both.
 
 #include <array>
+#include <functional>
 #include <set>
 
 #include "audit/rehearsal.hpp"
@@ -11,6 +12,7 @@
 #include "formats/json_field.hpp"
 #include "formats/moments.hpp"
 #include "theory/optimizers.hpp"
+#include "theory/roles.hpp"
 
 namespace deepnorm {
 
@@ -164,6 +166,18 @@ struct SeenTensor {
   bool is_in_last_norm = false;
 
   [[nodiscard]] bool is_vector() const;
+  [[nodiscard]] bool is_table() const {
+    return purpose == Purpose::embedding || purpose == Purpose::head;
+  }
+  [[nodiscard]] bool is_last_matrix() const {
+    return purpose == Purpose::matrix && ends_branch(matrix.role);
+  }
+  [[nodiscard]] bool is_shared_matrix() const {
+    return purpose == Purpose::matrix && places.size() > 1;
+  }
+  [[nodiscard]] bool is_idle_matrix() const {
+    return purpose == Purpose::unreached && is_in_layer && !is_vector();
+  }
   [[nodiscard]] bool is_gain() const;
   /// One that starts at 0.
   [[nodiscard]] bool is_bias() const;
@@ -212,15 +226,13 @@ struct Observation {
   }
   /// Null if there is none.
   [[nodiscard]] const SeenTensor* find(const std::string& name) const;
-  template <class Test>
-  [[nodiscard]] std::vector<std::string> names_where(Test is_one) const {
-    std::vector<std::string> names;
-    for (const SeenTensor& tensor : tensors) {
-      if (is_one(tensor) && (names.empty() || names.back() != tensor.name))
-        names.push_back(tensor.name);
-    }
-    return names;
+  [[nodiscard]] std::vector<std::string> names_where(
+      const std::function<bool(const SeenTensor&)>& is_one) const;
+  [[nodiscard]] std::vector<std::string> names_with(Purpose purpose) const {
+    return names_where([&](const SeenTensor& tensor) { return tensor.purpose == purpose; });
   }
+  /// The doubts, and then the remarks of the findings.
+  [[nodiscard]] std::vector<Remark> obstacles() const;
 };
 
 /// From JSON that follows data/schemas/observation.schema.json.

@@ -111,9 +111,7 @@ void add_doubts(const Observation& seen, const Standard& standard, Assessment& a
   if (!seen.saw(Aspect::gradients)) audit.doubts.push_back({Topic::unseen_gradients});
   if (needs_roles(derive(target.model, target.recipe))) {
     remark_on(audit.doubts, Topic::inner_factor, seen.inner_factors);
-    remark_on(audit.doubts, Topic::unknown_role, seen.names_where([](const SeenTensor& t) {
-      return t.purpose == Purpose::layer_scale;
-    }));
+    remark_on(audit.doubts, Topic::unknown_role, seen.names_with(Purpose::layer_scale));
   }
   remark_on(audit.doubts, Topic::shared_weights, seen.names_where([](const SeenTensor& t) {
     const bool is_own = t.purpose == Purpose::matrix || t.purpose == Purpose::norm;
@@ -121,10 +119,7 @@ void add_doubts(const Observation& seen, const Standard& standard, Assessment& a
   }));
   for (const SeenStack& stack : seen.stacks) {
     if (!seen.saw(Aspect::weights) || audit.looks_trained) break;
-    if (!needs_other_input(stack, target.recipe)) continue;
-    audit.doubts.push_back(
-        {std::isnan(stack.input_rms) ? Topic::unknown_input : Topic::wrong_input_size,
-         {name_of(stack.side), stack.input_rms, target.recipe.scheme.name}});
+    if (const auto doubt = doubt_about_input(stack, target.recipe)) audit.doubts.push_back(*doubt);
   }
   for (const std::string& warning : warnings_about(target.model, target.recipe))
     audit.doubts.push_back({Topic::scheme_warning, {warning}});
@@ -165,8 +160,7 @@ Observation as_planned(Observation seen, const ModelPlan& plan) {
     if (!tensor.draws.empty()) drawn.insert(tensor.name);
   }
   for (SeenTensor& tensor : seen.tensors) {
-    const bool is_table = tensor.purpose == Purpose::embedding || tensor.purpose == Purpose::head;
-    if (!drawn.contains(tensor.name) && !is_table) tensor.purpose = Purpose::outside;
+    if (!drawn.contains(tensor.name) && !tensor.is_table()) tensor.purpose = Purpose::outside;
   }
   std::erase_if(seen.doubts, [](const Remark& doubt) {
     return doubt.topic >= Topic::no_stack && doubt.topic != Topic::no_gradient;
@@ -256,9 +250,7 @@ Assessment diagnose(const Observation& seen) {
   }
   audit.looks_trained = gains_look_trained(seen).value_or(are_aligned(alignments));
   // Layers that run in a loop are often trained through its last rounds alone.
-  const bool is_recurrent = std::any_of(
-      seen.tensors.begin(), seen.tensors.end(),
-      [](const auto& t) { return t.purpose == Purpose::matrix && t.places.size() > 1; });
+  const bool is_recurrent = std::ranges::any_of(seen.tensors, &SeenTensor::is_shared_matrix);
   std::copy_if(
       seen.doubts.begin(), seen.doubts.end(), std::back_inserter(audit.doubts),
       [&](const Remark& doubt) { return doubt.topic == Topic::no_gradient && !is_recurrent; });

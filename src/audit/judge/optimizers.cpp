@@ -149,8 +149,7 @@ void judge_memberships(const Observation& seen, Assessment& audit) {
     if (!tensor.is_trainable) continue;
     if (const int count = memberships[tensor.name]; count != 1)
       audit.add({{count == 0 ? Topic::no_group : Topic::two_groups}, last}, tensor.name);
-    if ((tensor.purpose == Purpose::embedding || tensor.purpose == Purpose::head) &&
-        under_muon.contains(tensor.name))
+    if (tensor.is_table() && under_muon.contains(tensor.name))
       audit.add({{Topic::muon_on_table}, last}, tensor.name);
   }
 }

@@ -16,7 +16,10 @@ constexpr double huge_table = 10;
 class TensorJudge {
  public:
   TensorJudge(const Observation& seen, const Standard& standard, Assessment& audit)
-      : seen_(seen), standard_(standard), audit_(audit), tolerance_(table_count()) {}
+      : seen_(seen),
+        standard_(standard),
+        audit_(audit),
+        tolerance_(1 + seen.names_where(&SeenTensor::is_table).size()) {}
 
   void judge(const SeenTensor& tensor, double size) {
     if (tensor.moments.empty()) return leave(tensor);
@@ -32,8 +35,7 @@ class TensorJudge {
       judge_bias(tensor, moments.rms() / size);
     } else {
       if (!tensor.is_vector() && moments.rms() > huge_table) huge_.push_back(tensor.name);
-      const bool is_table = tensor.purpose == Purpose::embedding || tensor.purpose == Purpose::head;
-      is_table ? judge_table(tensor) : leave(tensor);
+      tensor.is_table() ? judge_table(tensor) : leave(tensor);
     }
   }
 
@@ -50,14 +52,6 @@ class TensorJudge {
   }
   void fail(const Remark& remark, const SeenTensor& tensor) {
     audit_.add({remark, tensor.side}, tensor.name);
-  }
-
-  [[nodiscard]] std::size_t table_count() const {
-    return 1 + seen_
-                   .names_where([](const SeenTensor& t) {
-                     return t.purpose == Purpose::embedding || t.purpose == Purpose::head;
-                   })
-                   .size();
   }
 
   [[nodiscard]] double normal_scale() const {

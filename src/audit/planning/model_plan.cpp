@@ -8,7 +8,6 @@
 #include "audit/absorption.hpp"
 #include "audit/mistakes.hpp"
 #include "support/lists.hpp"
-#include "theory/roles.hpp"
 
 namespace deepnorm {
 namespace {
@@ -40,8 +39,7 @@ ParameterPlan step_of(const SeenTensor& tensor, std::optional<Side> side,
                      .group = "outside"};
   if (side) {
     const Group group = group_of(tensor);
-    const bool is_last = tensor.purpose == Purpose::matrix && ends_branch(tensor.matrix.role);
-    plan.step *= step_multipliers(constants[*side], optimizer, group, is_last);
+    plan.step *= step_multipliers(constants[*side], optimizer, group, tensor.is_last_matrix());
     plan.group = name_of(*side) + '.' + name_of(group);
   }
   const bool is_added = tensor.purpose >= Purpose::score_bias && tensor.purpose <= Purpose::shift;
@@ -88,9 +86,8 @@ class Planner {
       (is_unknown ? plan_.notes : plan_.warnings)
           .push_back({is_unknown ? Topic::kept_values : remark.topic, remark.facts});
     }
-    remark_on(plan_.warnings, Topic::shared_weights, seen_.names_where([](const SeenTensor& t) {
-      return t.purpose == Purpose::matrix && t.places.size() > 1;
-    }));
+    remark_on(plan_.warnings, Topic::shared_weights,
+              seen_.names_where(&SeenTensor::is_shared_matrix));
     note_explicit_forward();
     if (!seen_.saw(Aspect::weights)) return std::move(plan_);
     for (std::size_t i = 0; i < seen_.tensors.size(); ++i)
@@ -127,22 +124,17 @@ class Planner {
 
   /// Refuses all that could make the scheme's numbers wrong for this model.
   void require_understood() const {
-    const auto idle = seen_.names_where([](const SeenTensor& t) {
-      return t.purpose == Purpose::unreached && t.is_in_layer && !t.is_vector();
-    });
+    const auto idle = seen_.names_where(&SeenTensor::is_idle_matrix);
     if (!idle.empty() && (absorption_.is_needed || needs_roles(constants_)))
       throw Refusal({{Topic::idle_experts, {idle}}});
-    std::vector<Remark> reasons = seen_.doubts;
-    for (const Finding& finding : seen_.findings) reasons.push_back(finding.remark);
+    std::vector<Remark> reasons = seen_.obstacles();
     if (needs_roles(constants_)) {
       remark_on(reasons, Topic::unknown_role, seen_.names_where([](const SeenTensor& t) {
         return t.purpose == Purpose::unknown || t.purpose == Purpose::layer_scale;
       }));
       remark_on(reasons, Topic::inner_factor, seen_.inner_factors);
     }
-    if (reasons.empty()) return;
-    reasons.insert(reasons.begin(), {Topic::not_understood});
-    throw Refusal(reasons);
+    if (!reasons.empty()) throw refusal_to_guess(reasons);
   }
 
   void note_explicit_forward() {
@@ -193,16 +185,14 @@ class Planner {
   void scale_input(const SeenStack& stack) {
     if (!stack.has_last_norm)
       plan_.warnings.push_back({Topic::missing_last_norm, {name_of(stack.side)}});
-    if (!needs_other_input(stack, recipe_)) return;
+    const std::optional<Remark> doubt = doubt_about_input(stack, recipe_);
+    if (!doubt) return;
     // A larger table gives larger logits, unless the last norm can make up for it.
     const bool can_scale =
         std::all_of(seen_.stacks.begin(), seen_.stacks.end(),
                     [&](const auto& s) { return !s.tied_head || last_gain(s) != nullptr; });
-    if (stack.embeddings.empty() || !(stack.input_rms > 0) || !can_scale) {
-      return plan_.warnings.push_back(
-          {std::isnan(stack.input_rms) ? Topic::unknown_input : Topic::wrong_input_size,
-           {name_of(stack.side), stack.input_rms, recipe_.scheme.name}});
-    }
+    if (stack.embeddings.empty() || !(stack.input_rms > 0) || !can_scale)
+      return plan_.warnings.push_back(*doubt);
     for (const std::string& name : stack.embeddings) {
       const double rms = seen_.find(name)->moments.at(0).rms();
       if (rms > 0) by_name_.at(name)->rms = rms / stack.input_rms;
@@ -254,13 +244,13 @@ std::vector<ParameterPlan> plan_steps(const Observation& seen, const Constants& 
   return plans;
 }
 
+Refusal refusal_to_guess(std::vector<Remark> reasons) {
+  reasons.insert(reasons.begin(), Remark{Topic::not_understood});
+  return Refusal(std::move(reasons));
+}
+
 ModelPlan make_plan(const Observation& seen, const Recipe& recipe, Optimizer optimizer) {
-  if (!seen.model) {
-    std::vector<Remark> reasons{{Topic::not_understood}};
-    reasons.insert(reasons.end(), seen.doubts.begin(), seen.doubts.end());
-    for (const Finding& finding : seen.findings) reasons.push_back(finding.remark);
-    throw Refusal(reasons);
-  }
+  if (!seen.model) throw refusal_to_guess(seen.obstacles());
   return Planner(seen, recipe).run(optimizer);
 }
 

@@ -67,6 +67,8 @@ struct ModelPlan {
 /// several roles takes the lowest rate.
 std::vector<ParameterPlan> plan_steps(const Observation& seen, const Constants& constants,
                                       Optimizer optimizer, const std::vector<double>& factors);
+/// Says that the model is not understood, and then why.
+Refusal refusal_to_guess(std::vector<Remark> reasons);
 /// Needs the forward pass, and for the initial values the weights. Throws a Refusal.
 ModelPlan make_plan(const Observation& seen, const Recipe& recipe, Optimizer optimizer);
 

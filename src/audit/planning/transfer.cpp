@@ -8,7 +8,6 @@
 #include "audit/judge/judge.hpp"
 #include "audit/mistakes.hpp"
 #include "theory/coverage.hpp"
-#include "theory/roles.hpp"
 
 namespace deepnorm {
 namespace {
@@ -65,35 +64,24 @@ void add_width(ParameterPlan& own, const Observation& seen, const SeenTensor& te
 /// `own`'s rule in depth: what ends a branch takes a step that is smaller by the ratio.
 void add_depth(ParameterPlan& own, const Observation& seen, const SeenTensor& tensor,
                double ratio) {
-  const bool is_last = tensor.purpose == Purpose::last_bias ||
-                       (tensor.purpose == Purpose::matrix && ends_branch(tensor.matrix.role));
-  if (is_last || is_carrier(seen, tensor)) scale_rate(own, 1 / ratio);
+  if (tensor.purpose == Purpose::last_bias || tensor.is_last_matrix() || is_carrier(seen, tensor))
+    scale_rate(own, 1 / ratio);
 }
 
 /// Only what hides the stacks, or the ends of their branches, is in the way.
 void require_readable(const Observation& seen, const TransferRule& rule) {
-  std::vector<Remark> reasons;
-  for (const Remark& doubt : seen.doubts) {
-    const Topic topic = doubt.topic;
-    if (topic != Topic::uneven_multiplier && topic != Topic::hidden_norm &&
-        topic != Topic::large_epsilon && topic != Topic::uneven_norms)
-      reasons.push_back(doubt);
-  }
-  for (const Finding& finding : seen.findings) reasons.push_back(finding.remark);
-  remark_on(reasons, Topic::shared_weights, seen.names_where([](const SeenTensor& t) {
-    return t.purpose == Purpose::matrix && t.places.size() > 1;
-  }));
-  remark_on(reasons, Topic::idle_in_layer, seen.names_where([](const SeenTensor& t) {
-    return t.purpose == Purpose::unreached && t.is_in_layer && !t.is_vector();
-  }));
-  if (rule.scheme && !follows_mup(rule)) {
-    remark_on(reasons, Topic::unknown_role,
-              seen.names_where([](const SeenTensor& t) { return t.purpose == Purpose::unknown; }));
-  }
+  std::vector<Remark> reasons = seen.obstacles();
+  std::erase_if(reasons, [](const Remark& one) {
+    return one.topic == Topic::uneven_multiplier || one.topic == Topic::hidden_norm ||
+           one.topic == Topic::large_epsilon || one.topic == Topic::uneven_norms;
+  });
+  remark_on(reasons, Topic::shared_weights, seen.names_where(&SeenTensor::is_shared_matrix));
+  remark_on(reasons, Topic::idle_in_layer, seen.names_where(&SeenTensor::is_idle_matrix));
+  if (rule.scheme && !follows_mup(rule))
+    remark_on(reasons, Topic::unknown_role, seen.names_with(Purpose::unknown));
   if (!reasons.empty()) {
-    reasons.insert(reasons.begin(), {Topic::not_understood});
     reasons.push_back({Topic::try_measured});
-    throw Refusal(reasons);
+    throw refusal_to_guess(reasons);
   }
   const bool is_post_norm = seen.stacks.back().sublayers.back().residual.sites.sum;
   if (rule.scheme && rule.scheme->norm_sites.sum != is_post_norm)
@@ -162,8 +150,7 @@ class Carrier {
     double values = 1;
     for (const Target::Tensor& tensor : target_.tensors) {
       const SeenTensor& own = like(tensor);
-      if (own.places.empty() || own.places.front().stack != s) continue;
-      if (own.purpose != Purpose::matrix || !ends_branch(own.matrix.role)) continue;
+      if (!own.is_last_matrix() || own.places.front().stack != s) continue;
       sublayers.emplace(tensor.layer, own.places.front().sublayer);
       const std::size_t rank = own.stored_shape.size();
       const std::size_t axis =
@@ -174,8 +161,7 @@ class Carrier {
     }
     std::set<std::size_t> all;
     for (const SeenTensor& own : base_.tensors) {
-      if (own.purpose == Purpose::matrix && ends_branch(own.matrix.role) &&
-          own.places.front().stack == s)
+      if (own.is_last_matrix() && own.places.front().stack == s)
         all.insert(own.places.front().sublayer);
     }
     if (widths.empty()) throw Refusal({{Topic::not_understood}, {Topic::try_measured}});

@@ -87,8 +87,7 @@ std::string seen_stack_text(const Observation& seen, std::size_t index) {
 }  // namespace
 
 Draft inspection_report(const Observation& seen, const JsonField& document) {
-  std::vector<Remark> doubts = seen.doubts;
-  for (const Finding& finding : seen.findings) doubts.push_back(finding.remark);
+  std::vector<Remark> doubts = seen.obstacles();
   for (const Remark& remark : seen.stacks.empty() ? std::vector<Remark>{} : unaccounted(seen))
     doubts.push_back(remark);
   remark_on(doubts, Topic::inner_factor, seen.inner_factors);
