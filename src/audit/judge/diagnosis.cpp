@@ -4,23 +4,12 @@
 #include <cmath>
 #include <set>
 
-#include "audit/base_init.hpp"
 #include "audit/mistakes.hpp"
 #include "formats/depths.hpp"
 #include "support/text.hpp"
 
 namespace deepnorm {
 namespace {
-
-enum class Cause {
-  none,
-  not_scaled,
-  query_key_scaled,
-  sign_flipped,
-  scaled_twice,
-  fused_shape,
-  wrong_gain
-};
 
 /// The deepest Transformer in the paper. A wrong base explains a gain better than more layers do.
 constexpr std::int64_t deepest_plausible = 1000;
@@ -54,38 +43,38 @@ class GainJudge {
     return tolerance_.accepts(ratio(a, base) / ratio(b, base), 1 / (1 / a.count + 1 / b.count));
   }
 
-  [[nodiscard]] Cause cause(const Sample& sample, const BaseInit& base) const {
+  /// Empty if the gain is right.
+  [[nodiscard]] std::optional<Topic> cause(const Sample& sample, const BaseInit& base) const {
     const double gain = expected(sample);
-    if (is_near(sample, base, 1)) return Cause::none;
+    if (is_near(sample, base, 1)) return std::nullopt;
     if (is_query_or_key(sample.matrix().role)) {
-      if (is_near(sample, base, gain_in(constants_, Role::value) / gain)) {
-        return Cause::query_key_scaled;
-      }
+      if (is_near(sample, base, gain_in(constants_, Role::value) / gain))
+        return Topic::query_key_scaled;
     } else {
-      if (is_near(sample, base, 1 / gain)) return Cause::not_scaled;
-      if (is_near(sample, base, 1 / (gain * gain))) return Cause::sign_flipped;
-      if (is_near(sample, base, gain)) return Cause::scaled_twice;
+      if (is_near(sample, base, 1 / gain)) return Topic::not_scaled;
+      if (is_near(sample, base, 1 / (gain * gain))) return Topic::sign_flipped;
+      if (is_near(sample, base, gain)) return Topic::scaled_twice;
     }
     const double xavier = BaseInit{}.deviation(sample.matrix());
-    if (base.deviation(sample.matrix()) != xavier) return Cause::wrong_gain;
+    if (base.deviation(sample.matrix()) != xavier) return Topic::wrong_gain;
     for (const double fused : sample.slices.front()->tensor->fused_deviations) {
-      if (is_near(sample, base, fused / xavier)) return Cause::fused_shape;
+      if (is_near(sample, base, fused / xavier)) return Topic::fused_shape;
     }
-    return Cause::wrong_gain;
+    return Topic::wrong_gain;
   }
 
   /// How much must have gone wrong if this is the base. A known slip is likelier than a new one.
   [[nodiscard]] double cost(const std::vector<const Sample*>& samples, const BaseInit& base) const {
-    std::set<Cause> slips;
+    std::set<Topic> slips;
     std::vector<const Sample*> factors;
     double wrong = 0;
     for (const Sample* sample : samples) {
-      const Cause found = cause(*sample, base);
-      if (found == Cause::none) continue;
+      const std::optional<Topic> found = cause(*sample, base);
+      if (!found) continue;
       ++wrong;
       const auto alike = [&](const Sample* other) { return are_alike(*sample, *other, base); };
-      if (found != Cause::wrong_gain) {
-        slips.insert(found);
+      if (found != Topic::wrong_gain) {
+        slips.insert(*found);
       } else if (std::none_of(factors.begin(), factors.end(), alike)) {
         factors.push_back(sample);
       }
@@ -118,16 +107,15 @@ std::array<BaseInit, 3> choose_bases(const std::vector<Sample>& samples,
     parts.at(part_of(sample)).push_back(&sample);
   }
   const auto best_for = [&](const std::vector<const Sample*>& some) {
-    return *std::min_element(bases.begin(), bases.end(), [&](const BaseInit& a, const BaseInit& b) {
-      return judge.cost(some, a) < judge.cost(some, b);
-    });
+    return std::ranges::min(bases, {},
+                            [&](const BaseInit& base) { return judge.cost(some, base); });
   };
   const BaseInit common = best_for(all);
   std::array<BaseInit, 3> chosen{common, common, common};
   for (std::size_t i = 0; i < parts.size(); ++i) {
     const bool unexplained = std::any_of(parts[i].begin(), parts[i].end(), [&](const Sample* one) {
-      const Cause cause = judge.cause(*one, common);
-      return cause == Cause::wrong_gain || cause == Cause::fused_shape;
+      const std::optional<Topic> cause = judge.cause(*one, common);
+      return cause == Topic::wrong_gain || cause == Topic::fused_shape;
     });
     const BaseInit own = best_for(parts[i]);
     const bool is_planned = judge.cost(parts[i], BaseInit{}) == 0;
@@ -137,7 +125,7 @@ std::array<BaseInit, 3> choose_bases(const std::vector<Sample>& samples,
   // factor happens to lead to another base.
   for (const Sample* value : parts[0]) {
     if (!is_value(value->matrix().role) || chosen[0] != common ||
-        judge.cause(*value, common) != Cause::wrong_gain) {
+        judge.cause(*value, common) != Topic::wrong_gain) {
       continue;
     }
     const auto alike = [&](const Sample* one) { return judge.are_alike(*one, *value, common); };
@@ -150,7 +138,7 @@ std::array<BaseInit, 3> choose_bases(const std::vector<Sample>& samples,
 
 /// Samples that are wrong for one reason.
 struct Fault {
-  Cause cause;
+  Topic cause;
   BaseInit base;
   std::vector<const Sample*> samples;
 };
@@ -222,20 +210,9 @@ std::vector<Remark> fixes_for(const Fault& fault, std::optional<double> ratio,
   return fixes;
 }
 
-Topic topic_of(Cause cause) {
-  switch (cause) {
-    case Cause::not_scaled: return Topic::not_scaled;
-    case Cause::query_key_scaled: return Topic::query_key_scaled;
-    case Cause::sign_flipped: return Topic::sign_flipped;
-    case Cause::scaled_twice: return Topic::scaled_twice;
-    case Cause::fused_shape: return Topic::fused_shape;
-    default: return Topic::wrong_gain;
-  }
-}
-
 Finding describe(const Fault& fault, Side side, const GainJudge& judge, const Tolerance& tolerance,
                  const Assessment& audit) {
-  Finding finding{{topic_of(fault.cause)}, side};
+  Finding finding{{fault.cause}, side};
   double count = 0;
   double ratio = 0;
   bool in_fused = false;
@@ -250,20 +227,20 @@ Finding describe(const Fault& fault, Side side, const GainJudge& judge, const To
   const double expected = judge.expected(first);
   finding.remark.facts = {join(finding.roles, ", "), fault.base.name(), ratio * expected, ratio,
                           expected};
-  if (fault.cause == Cause::fused_shape) return finding;
+  if (fault.cause == Topic::fused_shape) return finding;
   if (!audit.depth_is_sure) {
     finding.remark.topic = Topic::unscaled_at_any_depth;
     return finding;
   }
   const auto alike = [&](const Sample* one) { return judge.is_near(*one, fault.base, ratio); };
-  if (fault.cause == Cause::wrong_gain && first.is_stray &&
+  if (fault.cause == Topic::wrong_gain && first.is_stray &&
       !std::all_of(fault.samples.begin(), fault.samples.end(), alike)) {
     finding.remark.topic = Topic::scattered;
   } else {
     finding.ratio = ratio;
   }
   finding.fixes = fixes_for(fault, finding.ratio, judge, in_fused);
-  if (fault.cause == Cause::not_scaled)
+  if (fault.cause == Topic::not_scaled)
     finding.details = {
         {in_fused && finding.roles.size() <= 2 ? Topic::value_unscaled : Topic::is_unscaled}};
   if (finding.remark.topic != Topic::wrong_gain) return finding;
@@ -279,20 +256,6 @@ Finding describe(const Fault& fault, Side side, const GainJudge& judge, const To
   return finding;
 }
 
-void report_bases(const std::map<std::string, Finding>& by_base, bool strict, Assessment& audit) {
-  for (auto [base, finding] : by_base) {
-    finding.remark = {Topic::other_base, {join(finding.roles, ", "), base}};
-    if (base.starts_with("torch-") && finding.roles.front() == "q")
-      finding.details = {{Topic::fused_base}};
-    if (strict) {
-      audit.findings.push_back(finding);
-    } else {
-      audit.notes.push_back(
-          {Topic::only_strict, {join(finding.roles, ", "), base, name_of(finding.side)}});
-    }
-  }
-}
-
 }  // namespace
 
 void diagnose_gains(const std::vector<Sample>& samples, Side side, const Tolerance& tolerance,
@@ -305,16 +268,16 @@ void diagnose_gains(const std::vector<Sample>& samples, Side side, const Toleran
   std::map<std::string, Finding> by_base;
   for (const Sample& sample : samples) {
     const BaseInit& base = bases.at(part_of(sample));
-    const Cause cause = judge.cause(sample, base);
+    const std::optional<Topic> cause = judge.cause(sample, base);
     if (!sample.is_stray) {
-      audit.roles.push_back(
-          {side, sample.slices.front()->name(), sample.matrix(), std::ssize(sample.slices),
-           sample.deviation, base, judge.ratio(sample, base) * judge.expected(sample),
-           judge.expected(sample), tolerance.margin(sample.count), cause == Cause::none});
+      audit.roles.push_back({side, sample.slices.front()->name(), sample.matrix(),
+                             std::ssize(sample.slices), sample.deviation, base,
+                             judge.ratio(sample, base) * judge.expected(sample),
+                             judge.expected(sample), tolerance.margin(sample.count), !cause});
     }
     // Any other cause, and any base, is told by a β that is only a guess.
-    if (!audit.depth_is_sure && cause != Cause::not_scaled) continue;
-    if (cause == Cause::none) {
+    if (!audit.depth_is_sure && cause != Topic::not_scaled) continue;
+    if (!cause) {
       if (judge.is_near(sample, BaseInit{}, 1)) continue;
       Finding& finding = by_base.try_emplace(base.name(), Finding{{}, side}).first->second;
       for (const Slice* slice : sample.slices) add_slice(finding, *slice);
@@ -323,18 +286,28 @@ void diagnose_gains(const std::vector<Sample>& samples, Side side, const Toleran
     const auto fault = std::find_if(faults.begin(), faults.end(), [&](const Fault& known) {
       const Sample& first = *known.samples.front();
       if (known.cause != cause || known.base != base) return false;
-      if (cause == Cause::fused_shape) return true;
+      if (cause == Topic::fused_shape) return true;
       if (judge.expected(first) != judge.expected(sample)) return false;
-      return cause != Cause::wrong_gain || (first.is_stray && sample.is_stray) ||
+      return cause != Topic::wrong_gain || (first.is_stray && sample.is_stray) ||
              (!first.is_stray && judge.are_alike(first, sample, base));
     });
-    (fault != faults.end() ? *fault : faults.emplace_back(Fault{cause, base, {}}))
+    (fault != faults.end() ? *fault : faults.emplace_back(Fault{*cause, base, {}}))
         .samples.push_back(&sample);
   }
   for (const Fault& fault : faults) {
     audit.findings.push_back(describe(fault, side, judge, tolerance, audit));
   }
-  report_bases(by_base, standard.strict, audit);
+  for (auto& [base, finding] : by_base) {
+    const std::string roles = join(finding.roles, ", ");
+    if (!standard.strict) {
+      audit.notes.push_back({Topic::only_strict, {roles, base, name_of(side)}});
+      continue;
+    }
+    finding.remark = {Topic::other_base, {roles, base}};
+    if (base.starts_with("torch-") && finding.roles.front() == "q")
+      finding.details = {{Topic::fused_base}};
+    audit.findings.push_back(finding);
+  }
 }
 
 }  // namespace deepnorm

@@ -158,27 +158,20 @@ class StepJudge {
   void judge_layers() {
     std::map<std::string, std::vector<RehearsedLayer>> stacks;
     for (const RehearsedLayer& layer : run_.layers) stacks[list_of(layer.name)].push_back(layer);
-    const auto first = [&](const std::vector<RehearsedLayer>& layers, auto test, auto report) {
-      const auto found = std::find_if(layers.begin(), layers.end(), test);
-      if (found != layers.end()) fail(report(*found), found->name);
+    const auto fail_first_over = [&](double most, double RehearsedLayer::*measure, Topic topic,
+                                     const std::vector<RehearsedLayer>& layers) {
+      for (const RehearsedLayer& one : layers) {
+        if (one.*measure > most) return fail({topic, {named(one.name), one.*measure}}, one.name);
+      }
     };
-    const double most_logits = is_trained_ ? most_trained_logits : most_fresh_logits;
-    first(
-        run_.layers, [&](const RehearsedLayer& one) { return one.attention_logits > most_logits; },
-        [](const RehearsedLayer& one) {
-          return Remark{Topic::saturated_attention, {named(one.name), one.attention_logits}};
-        });
+    fail_first_over(is_trained_ ? most_trained_logits : most_fresh_logits,
+                    &RehearsedLayer::attention_logits, Topic::saturated_attention, run_.layers);
     for (const auto& [name, layers] : stacks) {
       look_for_stray_layer(layers);
       if (is_trained_) continue;
-      if (run_.has_distinct_tokens && layers.back().token_similarity > most_similarity) {
-        first(
-            layers,
-            [](const RehearsedLayer& one) { return one.token_similarity > most_similarity; },
-            [](const RehearsedLayer& one) {
-              return Remark{Topic::collapsed, {named(one.name), one.token_similarity}};
-            });
-      }
+      if (run_.has_distinct_tokens && layers.back().token_similarity > most_similarity)
+        fail_first_over(most_similarity, &RehearsedLayer::token_similarity, Topic::collapsed,
+                        layers);
       const double growth = layers.back().stream_rms / layers.front().stream_rms;
       if (growth > most_growth_per_layer * static_cast<double>(layers.size()) && multiplies(layers))
         fail({Topic::stream_explodes, {growth, std::ssize(layers)}}, layers.back().name);
@@ -243,9 +236,7 @@ class StepJudge {
       return by_name_.at(one.name)->is_in_layer ? one.all_steps / one.norm : std::nan("");
     };
     const auto is_left_out = [](const Finding& one) { return one.remark.topic == Topic::no_group; };
-    if (audit_.findings.size() > known ||
-        std::any_of(audit_.findings.begin(), audit_.findings.end(), is_left_out))
-      return;
+    if (audit_.findings.size() > known || std::ranges::any_of(audit_.findings, is_left_out)) return;
     judge_progress();
     if (audit_.findings.size() == known && median_matrix(change_in_layers) < least_relative_steps)
       fail({Topic::still_layers}, "the optimizer");
