@@ -12,7 +12,9 @@ namespace {
 /// Of the values in the layers' matrices. Routers and adapters fit in the rest.
 constexpr double least_placed_share = 0.9;
 
-bool is_cross(const PlacedMatrix& matrix) { return matrix.name.cross; }
+bool reads_encoder(const StackLayout& stack) {
+  return std::ranges::any_of(stack.matrices, &TensorName::cross, &PlacedMatrix::name);
+}
 
 double values_in(const StackLayout& stack) {
   double values = 0;
@@ -156,12 +158,12 @@ void look_for_hidden_branch(StackLayout& stack, Layout& layout) {
 }
 
 Side lone_side(const StackLayout& stack) {
-  const std::string name = fold_name(stack.matrices.front().tensor->name);
-  const auto has = [&](const char* part) { return name.find(part) != std::string::npos; };
-  const bool reads_encoder = std::any_of(stack.matrices.begin(), stack.matrices.end(), is_cross);
-  const bool is_torch_layer = has("linear1") || has("linear2") || has("inprojweight");
-  const bool is_encoder = has("encoder") || has("bert") || is_torch_layer;
-  return reads_encoder || has("decoder") || !is_encoder ? Side::decoder : Side::encoder;
+  const std::string& name = stack.matrices.front().tensor->name;
+  // The last three are of PyTorch's own layer.
+  const bool is_encoder =
+      is_called(name, {"encoder", "bert", "linear1", "linear2", "inprojweight"});
+  return reads_encoder(stack) || is_called(name, {"decoder"}) || !is_encoder ? Side::decoder
+                                                                             : Side::encoder;
 }
 
 /// The largest stack with cross-attention and the largest without; or else the largest alone.
@@ -172,8 +174,7 @@ void choose_stacks(std::map<std::string, StackLayout>& candidates, Layout& layou
     read_shapes(stack);
     if (stack.matrices.empty()) continue;
     stack.prefix = prefix;
-    StackLayout*& best =
-        std::any_of(stack.matrices.begin(), stack.matrices.end(), is_cross) ? reading : plain;
+    StackLayout*& best = reads_encoder(stack) ? reading : plain;
     if (best == nullptr || values_in(stack) > values_in(*best)) best = &stack;
   }
   if (reading != nullptr) layout.stacks[Side::decoder] = std::move(*reading);

@@ -8,10 +8,6 @@
 namespace deepnorm {
 namespace {
 
-bool is_called(const std::string& name, std::initializer_list<std::string_view> parts) {
-  return mentions(fold_name(name), parts);
-}
-
 /// Tables of positions and the like may start at 0, and so may a head.
 bool is_token_table(const ParsedTensor& one) {
   const bool names_tokens =

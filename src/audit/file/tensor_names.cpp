@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <map>
+#include <span>
 
 #include "support/numbers.hpp"
 #include "support/text.hpp"
@@ -90,8 +91,8 @@ std::optional<std::size_t> layer_part(const std::vector<Numbered>& parts) {
   return fallback;
 }
 
-template <class Modules>
-bool take_role(const Modules& modules, const std::string& module, TensorName& parsed) {
+bool take_role(std::span<const KnownModules> modules, const std::string& module,
+               TensorName& parsed) {
   for (const KnownModules& known : modules) {
     if (!is_listed(known.names, module)) continue;
     parsed.role = known.role;
@@ -243,9 +244,7 @@ void name_dense_kernels(std::vector<ParsedTensor>& tensors) {
   }
   for (auto& [parent, kernels] : modules) {
     if (kernels.size() != 2 && kernels.size() != 3) continue;
-    std::sort(kernels.begin(), kernels.end(), [](const ParsedTensor* a, const ParsedTensor* b) {
-      return a->name.dense_number < b->name.dense_number;
-    });
+    std::ranges::sort(kernels, {}, [](const ParsedTensor* one) { return *one->name.dense_number; });
     const std::vector<std::int64_t>& up = kernels.front()->tensor->shape;
     if (kernels.size() == 3 && kernels[1]->tensor->shape != up) std::swap(kernels[1], kernels[2]);
     const std::int64_t inner = kernels.back()->tensor->shape.rbegin()[1];
@@ -264,6 +263,10 @@ void name_dense_kernels(std::vector<ParsedTensor>& tensors) {
 bool mentions(std::string_view text, std::initializer_list<std::string_view> parts) {
   return std::any_of(parts.begin(), parts.end(),
                      [&](std::string_view part) { return text.find(part) != std::string::npos; });
+}
+
+bool is_called(std::string_view name, std::initializer_list<std::string_view> parts) {
+  return mentions(fold_name(name), parts);
 }
 
 std::string dotted_name(std::string name) {

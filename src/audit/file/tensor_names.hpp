@@ -65,5 +65,7 @@ std::string dotted_name(std::string name);
 
 /// Whether the text holds any of the parts.
 bool mentions(std::string_view text, std::initializer_list<std::string_view> parts);
+/// The same of the name as fold_name gives it.
+bool is_called(std::string_view name, std::initializer_list<std::string_view> parts);
 
 }  // namespace deepnorm

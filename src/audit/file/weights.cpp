@@ -70,8 +70,7 @@ void look_for_output_norms(const Layout& layout, const StackLayout& stack, Side 
   Finding finding{{Topic::spare_output_norm}, side};
   for (const auto& [tensor, name] : layout.others) {
     if (name.kind == TensorKind::norm_gain && name.stack == stack.prefix &&
-        mentions(fold_name(tensor->name),
-                 {"postfeedforward", "postffw", "postmlp", "postselfattn"})) {
+        is_called(tensor->name, {"postfeedforward", "postffw", "postmlp", "postselfattn"})) {
       finding.tensors.push_back(tensor->name);
     }
   }

@@ -5,6 +5,7 @@
 #include <map>
 #include <span>
 
+#include "audit/file/tensor_names.hpp"
 #include "audit/judge/judge.hpp"
 #include "audit/mistakes.hpp"
 #include "theory/coverage.hpp"
@@ -91,12 +92,6 @@ void require_readable(const Observation& seen, const TransferRule& rule) {
 
 double branch_over_alpha(const Residual& residual) { return residual.branch / residual.alpha; }
 
-bool mentions(const std::string& name, std::initializer_list<const char*> words) {
-  return std::any_of(words.begin(), words.end(), [folded = fold_name(name)](const char* word) {
-    return folded.find(word) != std::string::npos;
-  });
-}
-
 class Carrier {
  public:
   Carrier(const Observation& base, const Target& target, const TransferRule& rule)
@@ -177,8 +172,8 @@ class Carrier {
     if (ratios.width == 1) return;
     result_.plan.muon = rule_.muon;
     for (const auto& [name, base, own] : target_.attributes.at(s)) {
-      if (base != own && mentions(name, {"logit", "mup", "output"}) &&
-          mentions(name, {"scal", "mult"}))
+      if (base != own && is_called(name, {"logit", "mup", "output"}) &&
+          is_called(name, {"scal", "mult"}))
         throw Refusal({{Topic::width_multiplier, {named(name), base, own}}});
     }
   }
@@ -217,8 +212,8 @@ class Carrier {
       const bool is_alpha = has.sites.sum && is_close(base, has.alpha) && power > 0;
       // A count can equal the multiplier by chance, and any 1 equals a missing one.
       if (!(std::abs(power) <= 1.01) ||
-          mentions(name, {"head", "dim", "size", "width", "group", "expert", "num"}) ||
-          (base == 1 && power > 0 && !mentions(name, {"alpha", "resid", "branch", "depth"})))
+          is_called(name, {"head", "dim", "size", "width", "group", "expert", "num"}) ||
+          (base == 1 && power > 0 && !is_called(name, {"alpha", "resid", "branch", "depth"})))
         continue;
       if (!is_alpha && !is_close(power < 0 ? base : 1 / base, has.branch)) continue;
       result_.plan.notes.push_back({Topic::own_multiplier, {named(name), base, own}});
