@@ -13,10 +13,6 @@ bool is_huge(const Moments& moments) {
   return !std::isfinite(moments.squares) || !(moments.largest < largest_sane);
 }
 
-bool is_planned_gain(const ParameterPlan& tensor) {
-  return tensor.role == name_of(Purpose::norm) || tensor.role == name_of(Purpose::outer_norm);
-}
-
 /// Five standard errors are passed by chance once in a million models or so.
 constexpr double chance_limit = 5;
 
@@ -82,7 +78,8 @@ void require_fresh(const ModelPlan& plan, const std::vector<Look>& looks, bool h
   for (std::size_t i = 0; i < looks.size(); ++i) {
     const ParameterPlan& tensor = plan.tensors.at(i);
     const Moments& moments = looks[i].moments;
-    const bool is_gain = is_planned_gain(tensor);
+    const bool is_gain =
+        tensor.role == name_of(Purpose::norm) || tensor.role == name_of(Purpose::outer_norm);
     // Any step pushes the rows of all the absent classes one way.
     if (tensor.draws.empty()) {
       for (const Alignment& one : looks[i].alignments)

@@ -82,10 +82,9 @@ class Planner {
     plan_ = {optimizer, {}, plan_steps(seen_, constants_, optimizer, absorption_.factors)};
     for (ParameterPlan& tensor : plan_.tensors) by_name_[tensor.name] = &tensor;
     for (const Remark& remark : unaccounted(seen_)) {
-      const bool is_unknown = remark.topic == Topic::unknown_role;
-      (is_unknown ? plan_.notes : plan_.warnings)
-          .push_back({is_unknown ? Topic::kept_values : remark.topic, remark.facts});
+      if (remark.topic != Topic::unknown_role) plan_.warnings.push_back(remark);
     }
+    remark_on(plan_.notes, Topic::kept_values, seen_.names_with(Purpose::unknown));
     remark_on(plan_.warnings, Topic::shared_weights,
               seen_.names_where(&SeenTensor::is_shared_matrix));
     note_explicit_forward();
@@ -176,10 +175,10 @@ class Planner {
   }
 
   [[nodiscard]] const SeenTensor* last_gain(const SeenStack& stack) const {
-    const auto found = std::find_if(seen_.tensors.begin(), seen_.tensors.end(), [&](const auto& t) {
-      return t.is_gain() && t.is_in_last_norm && t.side == stack.side;
-    });
-    return found == seen_.tensors.end() ? nullptr : &*found;
+    for (const SeenTensor& tensor : seen_.tensors) {
+      if (tensor.is_gain() && tensor.is_in_last_norm && tensor.side == stack.side) return &tensor;
+    }
+    return nullptr;
   }
 
   void scale_input(const SeenStack& stack) {

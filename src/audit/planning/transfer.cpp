@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
-#include <span>
 
 #include "audit/file/tensor_names.hpp"
 #include "audit/judge/judge.hpp"
@@ -21,6 +20,14 @@ struct Ratios {
   double inputs = 1;
 };
 
+double quotient(std::int64_t a, std::int64_t b) {
+  return static_cast<double>(a) / static_cast<double>(b);
+}
+
+bool is_post_norm(const Observation& seen) {
+  return !seen.stacks.empty() && seen.stacks.back().sublayers.back().residual.sites.sum;
+}
+
 bool is_carrier(const Observation& seen, const SeenTensor& tensor) {
   return std::any_of(tensor.places.begin(), tensor.places.end(), [&](const SeenTensor::Place& at) {
     const std::vector<std::string>& names = seen.sublayer(at).branch_carriers;
@@ -33,15 +40,12 @@ bool follows_mup(const TransferRule& rule) {
   return rule.scheme && has_relative_depth(*rule.scheme);
 }
 
-bool is_before_tied_head(const Observation& seen, const SeenTensor& tensor) {
-  return tensor.is_in_last_norm && seen.stacks.back().tied_head &&
-         tensor.side == seen.stacks.back().side;
-}
-
 /// What the tensor absorbs of µP's multiplier on the logits.
 double head_factor(const Observation& seen, const SeenTensor& tensor, const Ratios& ratios,
                    const TransferRule& rule) {
-  const bool takes_it = tensor.purpose == Purpose::head || is_before_tied_head(seen, tensor);
+  const bool is_before_tied_head = tensor.is_in_last_norm && seen.stacks.back().tied_head &&
+                                   tensor.side == seen.stacks.back().side;
+  const bool takes_it = tensor.purpose == Purpose::head || is_before_tied_head;
   return follows_mup(rule) && takes_it ? 1 / ratios.width : 1;
 }
 
@@ -84,13 +88,15 @@ void require_readable(const Observation& seen, const TransferRule& rule) {
     reasons.push_back({Topic::try_measured});
     throw refusal_to_guess(reasons);
   }
-  const bool is_post_norm = seen.stacks.back().sublayers.back().residual.sites.sum;
-  if (rule.scheme && rule.scheme->norm_sites.sum != is_post_norm)
+  if (rule.scheme && rule.scheme->norm_sites.sum != is_post_norm(seen))
     throw Refusal(
-        {{Topic::other_transfer, {rule.scheme->name, is_post_norm ? "deepnorm" : "own"}}});
+        {{Topic::other_transfer, {rule.scheme->name, is_post_norm(seen) ? "deepnorm" : "own"}}});
 }
 
 double branch_over_alpha(const Residual& residual) { return residual.branch / residual.alpha; }
+double branch_over_alpha(const StackConstants& own) {
+  return own.top().branch_multiplier / own.top().alpha;
+}
 
 class Carrier {
  public:
@@ -132,8 +138,7 @@ class Carrier {
   static double inputs_ratio(const Target::Tensor& tensor, const SeenTensor& like) {
     double ratio = 1;
     for (const std::int64_t axis : like.input_axes)
-      ratio *= static_cast<double>(tensor.shape.at(axis)) /
-               static_cast<double>(like.stored_shape.at(axis));
+      ratio *= quotient(tensor.shape.at(axis), like.stored_shape.at(axis));
     return ratio;
   }
 
@@ -150,8 +155,7 @@ class Carrier {
       const std::size_t rank = own.stored_shape.size();
       const std::size_t axis =
           own.input_axes.size() > 1 || rank < 2 ? 0 : 2 * rank - 3 - own.input_axes.at(0);
-      widths.push_back(static_cast<double>(tensor.shape.at(axis)) /
-                       static_cast<double>(own.stored_shape.at(axis)));
+      widths.push_back(quotient(tensor.shape.at(axis), own.stored_shape.at(axis)));
       if (base_.sublayer(own.places.front()).head_size > 0) values = inputs_ratio(tensor, own);
     }
     std::set<std::size_t> all;
@@ -160,7 +164,7 @@ class Carrier {
         all.insert(own.places.front().sublayer);
     }
     if (widths.empty()) throw Refusal({{Topic::not_understood}, {Topic::try_measured}});
-    ratios.sublayers = static_cast<double>(sublayers.size()) / static_cast<double>(all.size());
+    ratios.sublayers = quotient(std::ssize(sublayers), std::ssize(all));
     ratios.width = widths.front();
     std::int64_t& layers = result_.model.stacks[stack.side]->layers;
     layers =
@@ -233,18 +237,15 @@ class Carrier {
 
   /// The scheme's b/α. The model need have only this side's depth right.
   [[nodiscard]] double scheme_multiplier(const Model& model, Side side) const {
-    const Run top = derive(model, {*rule_.scheme})[side].top();
-    return top.branch_multiplier / top.alpha;
+    return branch_over_alpha(derive(model, {*rule_.scheme})[side]);
   }
 
   /// What a tensor absorbs beyond its counterpart.
   [[nodiscard]] double more_absorbed(const SeenTensor& own) const {
     if (!rule_.scheme || own.places.empty()) return 1;
     const StackRatios& ratios = stacks_[own.side];
-    const auto share = [&](const Constants& constants) {
-      return constants[own.side].top().branch_multiplier / constants[own.side].top().alpha;
-    };
-    const double factor = share(large_) / share(small_) / ratios.multiplier;
+    const double factor = branch_over_alpha(large_[own.side]) /
+                          branch_over_alpha(small_[own.side]) / ratios.multiplier;
     if (is_carrier(base_, own)) return std::abs(factor - 1) < check_tolerance / 2 ? 1 : factor;
     // µP divides the logits by the head size, and not by its root. A fused matrix has one rate.
     const bool is_query =
@@ -292,9 +293,9 @@ class Carrier {
   /// Of all the base's tensors of this kind, in this role. One alone has too few values.
   Moments pooled(const Target::Tensor& tensor, const SeenTensor& entry) {
     auto [place, is_new] = pools_.try_emplace({tensor.kind, entry.role});
+    if (!is_new) return place->second;
     std::set<std::string> taken;
-    for (const Target::Tensor& other :
-         is_new ? std::span(target_.tensors) : std::span<const Target::Tensor>{}) {
+    for (const Target::Tensor& other : target_.tensors) {
       if (other.kind != tensor.kind || !taken.insert(other.like).second) continue;
       for (const std::size_t i : entries_.at(other.like)) {
         if (base_.tensors[i].role != entry.role) continue;
@@ -355,7 +356,7 @@ class Carrier {
     const std::int64_t large = tensor.shape.at(*first.axis);
     const StackRatios& ratios = stacks_[first.side];
     const auto blocks = std::ssize(draws.front().rows);
-    const double stretch = blocks == 1 ? static_cast<double>(large) / static_cast<double>(small)
+    const double stretch = blocks == 1      ? quotient(large, small)
                            : first.is_fused ? ratios.head_size
                                             : 1;
     const auto stretched = [&](std::int64_t row) {
@@ -364,8 +365,7 @@ class Carrier {
     const std::int64_t period = stretched(small / blocks);
     // Grouped heads may grow apart from the queries, and then no shape shows where the slices end.
     const bool is_even =
-        !first.is_fused || draws.size() != 3 ||
-        is_close(static_cast<double>(large) / static_cast<double>(small), ratios.width);
+        !first.is_fused || draws.size() != 3 || is_close(quotient(large, small), ratios.width);
     const auto is_regular = [&](const Draw& draw) { return std::ssize(draw.rows) == blocks; };
     if (!is_even || period == 0 || large % period != 0 ||
         !std::all_of(draws.begin(), draws.end(), is_regular))
@@ -411,9 +411,7 @@ Target read_target_model(const JsonField& field) {
 }
 
 std::optional<Scheme> default_transfer_scheme(const Observation& base) {
-  const bool is_post_norm =
-      !base.stacks.empty() && base.stacks.back().sublayers.back().residual.sites.sum;
-  return is_post_norm ? std::optional(scheme_named("deepnorm")) : std::nullopt;
+  return is_post_norm(base) ? std::optional(scheme_named("deepnorm")) : std::nullopt;
 }
 
 Transfer transfer(const Observation& base, const Target& target, const TransferRule& rule) {
@@ -460,9 +458,9 @@ ModelPlan transfer(const Observation& seen, const Model& base, double width_rati
   for (const SeenTensor& tensor : seen.tensors) {
     if (own == plan.tensors.end() || own->name != tensor.name) continue;
     own->may_be_zero = !tensor.moments.empty() && Look{tensor.moments.front()}.is_mostly_zero();
-    add_depth(*own++, seen, tensor,
-              static_cast<double>(seen.model->stack(tensor.side).sublayers()) /
-                  static_cast<double>(base.stack(tensor.side).sublayers()));
+    add_depth(
+        *own++, seen, tensor,
+        quotient(seen.model->stack(tensor.side).sublayers(), base.stack(tensor.side).sublayers()));
   }
   widen(plan, seen, width_ratio, rule);
   return plan;

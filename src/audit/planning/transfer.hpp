@@ -3,7 +3,6 @@
 // Plans that carry a tuned base model to a wider and deeper one. docs/scaling.md has the rules.
 
 #include "audit/planning/model_plan.hpp"
-#include "theory/width.hpp"
 
 namespace deepnorm {
 
