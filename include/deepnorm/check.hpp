@@ -19,9 +19,9 @@ struct ConstantFinding {
   double given = 0;
   double expected = 0;
   /// A stable name for the likeliest mistake, such as "sign_flipped"; "other_depth"; or "unknown".
-  std::string mistake;
+  std::string mistake{};
   /// The mistake in words, with any other that gives the same value.
-  std::string message;
+  std::string message{};
 };
 
 /// Compares the recipe's fixed α and β with those that its scheme derives for the model. Returns

@@ -51,9 +51,7 @@ double factor_in_file(const SeenTensor& tensor, const Stack& stack, const StackC
     if (c.sites.output) choices.push_back(c.branch);
     if (c.sites.sum || c.sites.inner || choices.empty()) choices.push_back(1);
   }
-  return *std::min_element(choices.begin(), choices.end(), [&](double a, double b) {
-    return std::abs(a - tensor.gain()) < std::abs(b - tensor.gain());
-  });
+  return std::ranges::min(choices, {}, [&](double c) { return std::abs(c - tensor.gain()); });
 }
 
 class Absorber {
@@ -86,8 +84,7 @@ class Absorber {
       };
       Absorption::Need& need = result_.needs[place.first][place.second];
       const bool takes_any = need.branch != 1 || need.input != 1;
-      if (takes_any && std::any_of(members.begin(), members.end(), cannot))
-        need = {.is_met = false};
+      if (takes_any && std::ranges::any_of(members, cannot)) need = {.is_met = false};
       result_.is_needed = result_.is_needed || need.branch != 1 || need.input != 1;
       for (const std::size_t i : members) result_.factors[i] = need.is_met ? result_.factors[i] : 1;
     }
@@ -103,10 +100,9 @@ class Absorber {
     for (std::size_t k = 0; k < stack.sublayers.size(); ++k) {
       const SeenSublayer& sublayer = stack.sublayers[k];
       const double factor = missing_factor(sublayer.residual, wanted_in(stack, k, own));
-      const std::vector<std::size_t>& members = members_[{s, k}];
+      const auto is_fused = [&](std::size_t i) { return seen_.tensors[i].is_fused; };
       if (!sublayer.is_homogeneous || !is_close(factor * own.beta() * own.beta(), 1) ||
-          std::any_of(members.begin(), members.end(),
-                      [&](std::size_t i) { return seen_.tensors[i].is_fused; }))
+          std::ranges::any_of(members_[{s, k}], is_fused))
         return false;
     }
     return true;
@@ -131,18 +127,15 @@ class Absorber {
     const double inner = is_twin ? 1 / constants_[stack.side].beta() : 1;
     for (const std::size_t i : members_[{s, k}]) {
       const SeenTensor& tensor = seen_.tensors[i];
-      const auto is_among = [&](const std::vector<std::string>& names) {
-        return std::count(names.begin(), names.end(), tensor.name) > 0;
-      };
       const bool is_matrix = tensor.purpose == Purpose::matrix;
       double& factor = result_.factors[i] = 1;
-      if (is_among(sublayer.branch_carriers)) {
+      if (std::ranges::count(sublayer.branch_carriers, tensor.name) > 0) {
         const bool is_last_bias = tensor.purpose == Purpose::last_bias;
         factor = unless_near_one(need.branch * (is_last_bias ? sublayer.inner_multiplier
                                                 : is_matrix  ? 1 / inner
                                                              : 1));
         need.branch_carrier = need.branch_carrier.value_or(i);
-      } else if (is_among(sublayer.input_carriers)) {
+      } else if (std::ranges::count(sublayer.input_carriers, tensor.name) > 0) {
         factor = need.input;
         need.input_carrier = need.input_carrier.value_or(i);
       } else if (tensor.purpose == Purpose::inner_bias ||
@@ -165,10 +158,10 @@ class Absorber {
 Residual wanted_in(const SeenStack& stack, std::size_t sublayer, const StackConstants& constants) {
   const SeenSublayer& own = stack.sublayers[sublayer];
   Residual wanted = wanted_at(constants, static_cast<std::int64_t>(sublayer), own.layer);
-  const auto has = [&](const char* name) {
-    return std::count(own.branches.begin(), own.branches.end(), name) > 0;
+  const auto has_inner_site = [](const std::string& name) {
+    return name == "attn" || name == "ffn";
   };
-  wanted.sites.inner = wanted.sites.inner && (has("attn") || has("ffn"));
+  wanted.sites.inner = wanted.sites.inner && std::ranges::any_of(own.branches, has_inner_site);
   return wanted;
 }
 
@@ -191,11 +184,11 @@ Absorption absorption(const Observation& seen, const Constants& constants) {
 }
 
 bool needs_roles(const Constants& constants) {
-  return std::any_of(both_sides.begin(), both_sides.end(), [&](Side side) {
+  return std::ranges::any_of(both_sides, [&](Side side) {
     if (!constants.stacks[side]) return false;
     const auto& rates = constants[side].lr_multiplier.values;
     return scales_branch_weights(constants[side]) ||
-           std::any_of(rates.begin(), rates.end(), [](const PerGroup<double>& own) {
+           std::ranges::any_of(rates, [](const PerGroup<double>& own) {
              return own != PerGroup<double>::filled(own[Group::matrices]);
            });
   });

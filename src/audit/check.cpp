@@ -84,8 +84,7 @@ std::vector<Mistake> known_mistakes(const Model& model, const Recipe& rule, Side
        {{std::nullopt, std::sqrt(beta)}}},
       {"inverse_alpha",
        "This is 1/alpha. It is right only on the branch, as in LN(x + f(x)/alpha), which --branch "
-       "checks; alpha itself "
-       "goes on the residual, never on the branch.",
+       "checks; alpha itself goes on the residual, never on the branch.",
        {{1 / alpha, std::nullopt}}},
   };
   if (model.arch() == Arch::encdec) {
@@ -163,8 +162,7 @@ void name_mistake(const Model& model, const Recipe& rule, const Pair& given, Con
     const bool explains_both = given[other] && agrees(*given[other], known.values[other]);
     return std::abs(*known.values[constant] / finding.given - 1) - (explains_both ? 1 : 0);
   };
-  std::stable_sort(matches.begin(), matches.end(),
-                   [&](const Mistake& a, const Mistake& b) { return distance(a) < distance(b); });
+  std::ranges::stable_sort(matches, {}, distance);
   finding.message = join(matches, " Or: ", &Mistake::message);
   if (!matches.empty()) {
     finding.mistake = matches.front().name;
@@ -194,9 +192,7 @@ void name_branch_mistake(const Model& model, const Recipe& rule, double alpha,
     finding.mistake = "beta_on_branch";
     finding.message = "This is beta, which scales the initial weights and not the forward pass.";
   } else {
-    ConstantFinding as_alpha = finding;
-    as_alpha.given = ratio;
-    as_alpha.expected = right.alpha;
+    ConstantFinding as_alpha{finding.side, "alpha", ratio, right.alpha};
     name_mistake(model, rule, {{ratio, std::nullopt}}, Constant::alpha, as_alpha);
     finding.mistake = as_alpha.mistake;
     finding.message = fmt::format("It acts as an alpha of {:.7g}. {}", ratio, as_alpha.message);
@@ -207,19 +203,20 @@ void name_branch_mistake(const Model& model, const Recipe& rule, double alpha,
 bool check_branch(const Model& model, const Recipe& rule, Side side, double alpha, double branch,
                   std::vector<ConstantFinding>& findings) {
   const StackConstants right = derive(model, rule)[side];
-  if (branch == right.top().branch_multiplier) return false;
+  const double wanted = right.top().branch_multiplier;
+  if (branch == wanted) return false;
   ConstantFinding finding{side,      "branch",
-                          branch,    right.top().branch_multiplier,
+                          branch,    wanted,
                           "unknown", "With no norm on the sum, it cannot stand in for alpha."};
   if (!rule.scheme.norm_sites.sum) {
     if (has_relative_depth(rule.scheme)) {
       finding.message = rule.base ? "The rule is of the depth over the base depth, K/K0."
                                   : "If it is relative to a base depth, give --base-layers.";
     }
-    if (!agrees(branch, right.top().branch_multiplier)) findings.push_back(finding);
+    if (!agrees(branch, wanted)) findings.push_back(finding);
     return false;
   }
-  const double ratio = alpha / branch * right.top().branch_multiplier;
+  const double ratio = alpha / branch * wanted;
   if (agrees(ratio, right.alpha) || agrees(ratio, restoring_alpha(model.stack(side), right)))
     return true;
   finding.expected *= alpha / right.alpha;
@@ -281,12 +278,9 @@ std::vector<ConstantFinding> check_constants(const Model& model, const Recipe& r
     for (const Constant constant : {Constant::alpha, Constant::beta}) {
       if (!given[constant] || agrees(*given[constant], right[constant])) continue;
       if (constant == Constant::alpha && agrees(*given[constant], restoring)) continue;
-      ConstantFinding& finding = findings.emplace_back();
-      finding.side = side;
-      finding.constant = constant == Constant::alpha ? "alpha" : "beta";
-      finding.given = *given[constant];
-      finding.expected = *right[constant];
-      name_mistake(model, rule, given, constant, finding);
+      findings.push_back({side, constant == Constant::alpha ? "alpha" : "beta", *given[constant],
+                          *right[constant]});
+      name_mistake(model, rule, given, constant, findings.back());
     }
   }
   return findings;

@@ -5,7 +5,7 @@
 namespace deepnorm {
 
 bool SeenTensor::is_vector() const {
-  return std::count_if(stored_shape.begin(), stored_shape.end(), [](auto n) { return n > 1; }) < 2;
+  return std::ranges::count_if(stored_shape, [](auto n) { return n > 1; }) < 2;
 }
 
 bool SeenTensor::is_gain() const {

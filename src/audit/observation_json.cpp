@@ -68,8 +68,7 @@ void find_layers(SeenStack& seen, bool has_encoder) {
     has_attention = has_attention || attends;
     seen.sublayers[k].layer = seen.stack.layers - 1;
     // To a stack alone, attention to a given memory is one more attention.
-    if (!has_encoder)
-      std::replace(all[k].begin(), all[k].end(), Branch::cross_attention, Branch::attention);
+    if (!has_encoder) std::ranges::replace(all[k], Branch::cross_attention, Branch::attention);
     if (k < period) seen.stack.pattern.back().push_back(all[k]);
   }
 }
@@ -187,7 +186,7 @@ void mark_last_norms(const JsonField& stacks, Observation& seen) {
   for (std::size_t s = 0; s < fields.size(); ++s) {
     const std::vector<std::string> names = names_at(fields[s], "last_norm");
     for (SeenTensor& tensor : seen.tensors) {
-      if (std::count(names.begin(), names.end(), tensor.name) == 0) continue;
+      if (std::ranges::count(names, tensor.name) == 0) continue;
       tensor.is_in_last_norm = true;
       tensor.side = seen.stacks[s].side;
     }
@@ -356,7 +355,7 @@ Observation read_observation(const JsonField& document) {
     seen.training = std::move(training.stacks);
     seen.output_is_finite = seen.output_is_finite && training.output_is_finite;
     for (const Remark& doubt : training.doubts) {
-      if (std::count(seen.doubts.begin(), seen.doubts.end(), doubt) == 0)
+      if (std::ranges::count(seen.doubts, doubt) == 0)
         seen.doubts.push_back({doubt.topic, doubt.facts, Mode::train});
     }
   }

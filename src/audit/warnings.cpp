@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "audit/mistakes.hpp"
-#include "deepnorm/check.hpp"
 #include "deepnorm/growth.hpp"
 #include "support/names.hpp"
 #include "theory/coverage.hpp"
@@ -12,8 +11,7 @@
 namespace deepnorm {
 
 bool scales_branch_weights(const StackConstants& constants) {
-  const std::vector<Role> roles = every<Role>();
-  return std::any_of(roles.begin(), roles.end(), [&](Role role) {
+  return std::ranges::any_of(every<Role>(), [&](Role role) {
     return !is_query_or_key(role) && (constants.gain[role] != 1 || constants.gain_at(role, 0) != 1);
   });
 }
@@ -30,15 +28,14 @@ std::vector<std::string> warnings_about(const Model& model, const Recipe& recipe
           "alpha = {:.7g} ({}) keeps it level under SGD.",
           name_of(side), *needed, own.coupling == 1 ? "K^(1/2)" : "(K * coupling)^(1/2)"));
     }
-    const std::vector<Run>& runs = own.runs;
-    const auto has_output_norm = [](const Run& run) { return run.norm_sites.output; };
-    if (scales_branch_weights(own) && std::any_of(runs.begin(), runs.end(), has_output_norm)) {
+    if (scales_branch_weights(own) &&
+        std::ranges::any_of(own.runs, &NormSites::output, &Run::norm_sites)) {
       warnings.push_back(fmt::format(
           "the norm on each branch's output in the {} cancels beta, and a small gain then makes "
           "every step larger. Remove that norm, or leave the gains at 1.",
           name_of(side)));
     }
-    for (const Run& run : runs) {
+    for (const Run& run : own.runs) {
       if (run.norm_sites.sum || (run.alpha == 1 && run.layer_number_powers.alpha == 0)) continue;
       warnings.push_back(fmt::format(
           "alpha is {:.7g}{} in the pre-norm {}, where no norm undoes it: the residual stream is "

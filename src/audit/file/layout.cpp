@@ -31,7 +31,7 @@ struct LayerContents {
   int attentions = 0;
 
   [[nodiscard]] bool is_whole() const {
-    return std::all_of(roles.begin(), roles.end(), [](const auto& branch) {
+    return std::ranges::all_of(roles, [](const auto& branch) {
       return branch.second.size() == (branch.first == Branch::feed_forward ? 2 : 4);
     });
   }
@@ -111,7 +111,7 @@ void find_depth(StackLayout& stack, Layout& layout) {
   stack.stack = {shortest_cycle(pattern), std::ssize(layers)};
   stack.may_be_parallel =
       stack.stack.pattern == paper_pattern(Arch::decoder, Side::decoder) &&
-      std::any_of(stack.matrices.begin(), stack.matrices.end(), [](const PlacedMatrix& matrix) {
+      std::ranges::any_of(stack.matrices, [](const PlacedMatrix& matrix) {
         return matrix.name.fusion == Fusion::by_head && matrix.name.parent.ends_with(".attention");
       });
   if (stack.first_layer > 1 || layers.rbegin()->first >= stack.first_layer + stack.stack.layers) {
@@ -190,7 +190,7 @@ void count_cross_as_attention(Layout& layout) {
   if (decoder->stack.count(Branch::cross_attention) == 0) return;
   for (Layer& layer : decoder->stack.pattern) {
     for (Sublayer& sublayer : layer) {
-      std::replace(sublayer.begin(), sublayer.end(), Branch::cross_attention, Branch::attention);
+      std::ranges::replace(sublayer, Branch::cross_attention, Branch::attention);
     }
   }
   layout.notes.push_back({Topic::lone_decoder});

@@ -51,7 +51,7 @@ const RuleMeaning& meaning_of(std::string_view role, const std::string& place) {
 
 /// A star matches anything, and so makes a glob no more specific.
 std::ptrdiff_t glob_length(const std::string& glob) {
-  return std::ssize(glob) - std::count(glob.begin(), glob.end(), '*');
+  return std::ssize(glob) - std::ranges::count(glob, '*');
 }
 
 /// Where the name has no usual layer number, its first number is the layer, as in `blk3_wv`.
@@ -117,9 +117,8 @@ std::vector<Remark> apply_name_rules(const std::vector<NameRule>& rules,
   for (const NameRule& rule : rules) {
     uses.push_back({&rule, &meaning_of(rule.role, "the role of " + in_quotes(rule.glob))});
   }
-  std::stable_sort(uses.begin(), uses.end(), [](const Use& a, const Use& b) {
-    return glob_length(a.rule->glob) > glob_length(b.rule->glob);
-  });
+  std::ranges::stable_sort(uses, std::greater{},
+                           [](const Use& use) { return glob_length(use.rule->glob); });
   std::int64_t ignored = 0;
   for (ParsedTensor& parsed : tensors) {
     const Use* best = nullptr;

@@ -57,7 +57,7 @@ class OtherTensors {
     for (SeenTensor& tensor : seen_.tensors) {
       if (tensor.is_gain() && !tensor.moments.empty()) gains.push_back(&tensor);
     }
-    const auto any = [&](auto test) { return std::any_of(gains.begin(), gains.end(), test); };
+    const auto any = [&](auto test) { return std::ranges::any_of(gains, test); };
     const auto is_plain_in = [](const SeenTensor* g) { return is_called(g->name, {"linearattn"}); };
     if (!adds_one && !any([](const SeenTensor* g) {
           return is_called(g->name,
@@ -99,8 +99,7 @@ class OtherTensors {
     const auto is_like_first = [&](const SeenTensor* t) {
       return t->moments.front().squares == tables.front()->moments.front().squares;
     };
-    if (!tables.empty() && !seen_.stacks.empty() &&
-        std::all_of(tables.begin(), tables.end(), is_like_first))
+    if (!tables.empty() && !seen_.stacks.empty() && std::ranges::all_of(tables, is_like_first))
       seen_.stacks.back().tied_head = {tables.front()->name};
   }
 
@@ -154,12 +153,12 @@ class OtherTensors {
             .starts_with(fold_name(layout_.stacks[Side::encoder]->prefix)))
       tensor.side = Side::encoder;
     // A last norm is in the top layer, or in the module that holds the stack.
-    const auto& stacks = layout_.stacks.values;
+    const auto is_beside = [&](const auto& each) {
+      return each && each->prefix.starts_with(one.name.parent);
+    };
     tensor.is_in_last_norm = stack != nullptr
                                  ? tensor.layer + 1 == stack->stack.layers
-                                 : std::any_of(stacks.begin(), stacks.end(), [&](const auto& each) {
-                                     return each && each->prefix.starts_with(one.name.parent);
-                                   });
+                                 : std::ranges::any_of(layout_.stacks.values, is_beside);
     return tensor;
   }
 

@@ -9,12 +9,6 @@ namespace {
 /// Each expert is measured alone, so this bounds the memory that one tensor can ask for.
 constexpr std::int64_t max_stacked_experts = 4096;
 
-void size_plain(PlacedMatrix& matrix, bool weights_are_transposed) {
-  matrix.transposed = matrix.name.is_kernel || weights_are_transposed;
-  matrix.rows = matrix.tensor->shape[matrix.transposed ? 1 : 0];
-  matrix.columns = matrix.tensor->shape[matrix.transposed ? 0 : 1];
-}
-
 /// A tensor with an axis of experts or of heads. Families order its axes differently, so the
 /// width tells which is which. The sizes stay 0 if the shape is none that we know.
 void size_by_width(PlacedMatrix& matrix, std::int64_t width) {
@@ -34,7 +28,7 @@ void size_by_width(PlacedMatrix& matrix, std::int64_t width) {
     matrix.name.expert = true;
   } else if (name.is_kernel && name.cross && !ends_branch(*name.role)) {
     width = shape[0];
-  } else if (!has_heads || std::count(shape.begin(), shape.end(), width) == 0) {
+  } else if (!has_heads || std::ranges::count(shape, width) == 0) {
     return;
   }
   matrix.rows = matrix.tensor->elements / matrix.experts / width;
@@ -59,15 +53,15 @@ StackLayout shaped(StackLayout stack, bool weights_are_transposed) {
   for (PlacedMatrix& matrix : stack.matrices) {
     const Role role = *matrix.name.role;
     if (matrix.tensor->shape.size() == 2) {
-      size_plain(matrix, weights_are_transposed);
+      matrix.transposed = matrix.name.is_kernel || weights_are_transposed;
+      matrix.rows = matrix.tensor->shape[matrix.transposed ? 1 : 0];
+      matrix.columns = matrix.tensor->shape[matrix.transposed ? 0 : 1];
       ++votes[ends_branch(role) ? matrix.rows : matrix.columns];
     } else if (matrix.name.is_kernel && ends_branch(role)) {
       ++votes[matrix.tensor->shape.back()];
     }
   }
-  stack.width = std::max_element(votes.begin(), votes.end(), [](auto a, auto b) {
-                  return a.second < b.second;
-                })->first;
+  stack.width = std::ranges::max_element(votes, {}, [](auto vote) { return vote.second; })->first;
   std::map<std::pair<std::string, bool>, std::int64_t> inner_of;
   const auto inner = [&](const PlacedMatrix& matrix) -> std::int64_t& {
     return inner_of[{matrix.name.parent, is_feed_forward(*matrix.name.role)}];

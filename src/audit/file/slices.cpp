@@ -114,10 +114,10 @@ FusedLayout find_fused_layout(const PlacedMatrix& matrix, const StackLayout& sta
   const std::string& module = matrix.name.module;
   if (matrix.tensor->shape.size() > 2) return {};
   // No other family has both of these names.
-  const bool has_codegen_names =
-      module.ends_with(".attn.qkv_proj") &&
-      std::any_of(stack.matrices.begin(), stack.matrices.end(),
-                  [](const PlacedMatrix& other) { return other.name.module.ends_with(".fc_in"); });
+  const bool has_codegen_names = module.ends_with(".attn.qkv_proj") &&
+                                 std::ranges::any_of(stack.matrices, [](const PlacedMatrix& other) {
+                                   return other.name.module.ends_with(".fc_in");
+                                 });
   if (target.family.empty() ? has_codegen_names : target.family == "codegen") {
     const bool applies = heads != 1 && codegen_layout.fits(matrix) && matrix.rows <= 3 * max_width;
     return applies ? layout_of_codegen(matrix, side, seen) : FusedLayout{};

@@ -55,8 +55,8 @@ bool is_listed(std::string_view names, const std::string& name) {
 }
 
 bool any_is_listed(std::string_view names, const std::vector<std::string>& modules) {
-  return std::any_of(modules.begin(), modules.end(),
-                     [&](const std::string& module) { return is_listed(names, module); });
+  return std::ranges::any_of(modules,
+                             [&](const std::string& module) { return is_listed(names, module); });
 }
 
 bool names_a_norm(const std::string& module) {
@@ -261,8 +261,8 @@ void name_dense_kernels(std::vector<ParsedTensor>& tensors) {
 }  // namespace
 
 bool mentions(std::string_view text, std::initializer_list<std::string_view> parts) {
-  return std::any_of(parts.begin(), parts.end(),
-                     [&](std::string_view part) { return text.find(part) != std::string::npos; });
+  return std::ranges::any_of(
+      parts, [&](std::string_view part) { return text.find(part) != std::string::npos; });
 }
 
 bool is_called(std::string_view name, std::initializer_list<std::string_view> parts) {
@@ -271,7 +271,7 @@ bool is_called(std::string_view name, std::initializer_list<std::string_view> pa
 
 std::string dotted_name(std::string name) {
   if (name.ends_with(":0")) name.resize(name.size() - 2);
-  std::replace(name.begin(), name.end(), '/', '.');
+  std::ranges::replace(name, '/', '.');
   return name;
 }
 

@@ -53,9 +53,8 @@ int norms_per_sublayer(const AuditTarget& target, Side side) {
 /// A layer of one branch with the norms of two has lost the other, unless the user says not.
 bool has_lost_branch(const StackLayout& stack, Side side, const AuditTarget& target) {
   const Pattern& pattern = target.model.stack(side).pattern;
-  const bool has_one_branch = std::all_of(pattern.begin(), pattern.end(), [](const Layer& layer) {
-    return layer.size() == 1 && layer[0].size() == 1;
-  });
+  const bool has_one_branch = std::ranges::all_of(
+      pattern, [](const Layer& layer) { return layer.size() == 1 && layer[0].size() == 1; });
   return has_one_branch && !target.pattern_is_given && pattern == stack.stack.pattern &&
          !stack.may_hide_branch && stack.norms > norms_per_sublayer(target, side);
 }
@@ -230,9 +229,8 @@ Assessment assess_files(const std::vector<std::string>& paths, const AuditOption
   std::vector<std::string> extra;
   for (const auto& [name, stored] : spare) {
     const SeenTensor tensor{.name = name, .stored_shape = stored->shape};
-    const std::vector<std::string>& buffers = standard.plan->buffers;
     if (stored->dtype && !tensor.is_vector() &&
-        std::count(buffers.begin(), buffers.end(), name) == 0)
+        std::ranges::count(standard.plan->buffers, name) == 0)
       extra.push_back(name);
   }
   seen.unseen.erase(Aspect::weights);

@@ -75,7 +75,7 @@ class GainJudge {
       const auto alike = [&](const Sample* other) { return are_alike(*sample, *other, base); };
       if (found != Topic::wrong_gain) {
         slips.insert(*found);
-      } else if (std::none_of(factors.begin(), factors.end(), alike)) {
+      } else if (std::ranges::none_of(factors, alike)) {
         factors.push_back(sample);
       }
     }
@@ -113,7 +113,7 @@ std::array<BaseInit, 3> choose_bases(const std::vector<Sample>& samples,
   const BaseInit common = best_for(all);
   std::array<BaseInit, 3> chosen{common, common, common};
   for (std::size_t i = 0; i < parts.size(); ++i) {
-    const bool unexplained = std::any_of(parts[i].begin(), parts[i].end(), [&](const Sample* one) {
+    const bool unexplained = std::ranges::any_of(parts[i], [&](const Sample* one) {
       const std::optional<Topic> cause = judge.cause(*one, common);
       return cause == Topic::wrong_gain || cause == Topic::fused_shape;
     });
@@ -130,7 +130,7 @@ std::array<BaseInit, 3> choose_bases(const std::vector<Sample>& samples,
     }
     const auto alike = [&](const Sample* one) { return judge.are_alike(*one, *value, common); };
     for (std::size_t i = 1; i < parts.size(); ++i) {
-      if (std::all_of(parts[i].begin(), parts[i].end(), alike)) chosen[i] = common;
+      if (std::ranges::all_of(parts[i], alike)) chosen[i] = common;
     }
   }
   return chosen;
@@ -150,10 +150,10 @@ std::vector<Remark> as_slip(const std::string& words) {
 
 std::vector<Remark> guess_at_beta(const Fault& fault, double gain, double margin, Side side,
                                   const Assessment& audit) {
-  const bool is_whole_branch =
-      fault.samples.size() > 1 && !fault.samples.front()->is_stray &&
-      std::none_of(fault.samples.begin(), fault.samples.end(),
-                   [](const Sample* one) { return is_query_or_key(one->matrix().role); });
+  const bool is_whole_branch = fault.samples.size() > 1 && !fault.samples.front()->is_stray &&
+                               std::ranges::none_of(fault.samples, [](const Sample* one) {
+                                 return is_query_or_key(one->matrix().role);
+                               });
   if (!is_whole_branch) return {};
   const AuditTarget& target = audit.target.value();
   const auto beta_of = [&](const Model& model, Side own) {
@@ -173,9 +173,9 @@ std::vector<Remark> guess_at_beta(const Fault& fault, double gain, double margin
                                 (gain - beta_of(target.model.at_depth(deepest_plausible), side)) <=
                             0;
   // Another depth would change every matrix that takes β.
-  const auto with_beta = std::count_if(
-      audit.roles.begin(), audit.roles.end(),
-      [&](const auto& role) { return role.side == side && !is_query_or_key(role.matrix.role); });
+  const auto with_beta = std::ranges::count_if(audit.roles, [&](const auto& role) {
+    return role.side == side && !is_query_or_key(role.matrix.role);
+  });
   if (!is_plausible || std::ssize(fault.samples) < with_beta) return {};
   return as_slip(depth_that_gives(target.model, target.recipe, side, gain));
 }
@@ -234,7 +234,7 @@ Finding describe(const Fault& fault, Side side, const GainJudge& judge, const To
   }
   const auto alike = [&](const Sample* one) { return judge.is_near(*one, fault.base, ratio); };
   if (fault.cause == Topic::wrong_gain && first.is_stray &&
-      !std::all_of(fault.samples.begin(), fault.samples.end(), alike)) {
+      !std::ranges::all_of(fault.samples, alike)) {
     finding.remark.topic = Topic::scattered;
   } else {
     finding.ratio = ratio;
@@ -283,7 +283,7 @@ void diagnose_gains(const std::vector<Sample>& samples, Side side, const Toleran
       for (const Slice* slice : sample.slices) add_slice(finding, *slice);
       continue;
     }
-    const auto fault = std::find_if(faults.begin(), faults.end(), [&](const Fault& known) {
+    const auto fault = std::ranges::find_if(faults, [&](const Fault& known) {
       const Sample& first = *known.samples.front();
       if (known.cause != cause || known.base != base) return false;
       if (cause == Topic::fused_shape) return true;

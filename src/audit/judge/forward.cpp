@@ -66,8 +66,7 @@ void judge_forward(const Observation& seen, const std::vector<std::vector<Absorp
   const Constants constants = derive(target.model, target.recipe);
   const std::vector<SeenStack>& training = seen.training ? *seen.training : seen.stacks;
   const bool is_alike =
-      std::equal(seen.stacks.begin(), seen.stacks.end(), training.begin(), training.end(),
-                 [](const auto& a, const auto& b) { return a.stack == b.stack; });
+      std::ranges::equal(seen.stacks, training, {}, &SeenStack::stack, &SeenStack::stack);
   if (!is_alike) audit.doubts.push_back({Topic::other_sublayers});
   for (std::size_t s = 0; s < seen.stacks.size(); ++s) {
     const SeenStack& stack = seen.stacks[s];

@@ -20,7 +20,7 @@ struct Form {
 };
 
 Form written_form(const Observation& seen, Needs needs = {}) {
-  for (auto& stack : needs) std::fill(stack.begin(), stack.end(), Absorption::Need{});
+  for (auto& stack : needs) std::ranges::fill(stack, Absorption::Need{});
   const std::vector<double> ones(seen.tensors.size(), 1);
   return {ones, ones, std::move(needs)};
 }
@@ -94,8 +94,7 @@ Form judge_weights(const Observation& seen, const Standard& standard, Assessment
       absorbed.doubts.push_back({Topic::unknown_form});
   }
   audit = absorbed;
-  audit.is_absorbed =
-      std::any_of(form.factors.begin(), form.factors.end(), [](double c) { return c != 1; });
+  audit.is_absorbed = std::ranges::any_of(form.factors, [](double c) { return c != 1; });
   if (audit.is_absorbed) audit.notes.push_back({Topic::absorbed_form});
   return form;
 }
@@ -147,7 +146,7 @@ void settle_weights(const Observation& seen, bool is_relative, Assessment& audit
   };
   if (seen.saw(Aspect::weights) &&
       ((audit.target && !is_relative && audit.roles.empty() && audit.findings.empty()) ||
-       std::any_of(audit.roles.begin(), audit.roles.end(), too_wide)))
+       std::ranges::any_of(audit.roles, too_wide)))
     audit.doubts.push_back({Topic::too_few_values});
   if (seen.saw(Aspect::forward) && !audit.findings.empty())
     audit.notes.push_back({Topic::apply_redraws});
@@ -182,15 +181,14 @@ void finish(const Observation& seen, bool is_trained, bool has_scheme, Assessmen
   if (seen.saw(Aspect::optimizer)) {
     judge_memberships(seen, audit);
     const auto is_frozen = [](const SeenTensor& t) { return !t.is_trainable && t.is_in_layer; };
-    const bool has_matrix =
-        std::any_of(seen.tensors.begin(), seen.tensors.end(),
-                    [&](const auto& t) { return is_frozen(t) && t.purpose == Purpose::matrix; });
+    const bool has_matrix = std::ranges::any_of(
+        seen.tensors, [&](const auto& t) { return is_frozen(t) && t.purpose == Purpose::matrix; });
     remark_on(has_matrix && has_scheme ? audit.doubts : audit.notes, Topic::frozen,
               seen.names_where(is_frozen));
   }
   if (seen.rehearsal) judge_rehearsal(seen, is_trained || seen.rehearsal->is_resumed, audit);
   // Without the depth, the base is a guess too, and with it what counts as unscaled.
-  const bool fails = std::any_of(audit.findings.begin(), audit.findings.end(), [](const auto& one) {
+  const bool fails = std::ranges::any_of(audit.findings, [](const auto& one) {
     return one.remark.topic != Topic::unscaled_at_any_depth;
   });
   audit.verdict = fails                  ? AuditVerdict::fail
@@ -201,7 +199,7 @@ void finish(const Observation& seen, bool is_trained, bool has_scheme, Assessmen
 }  // namespace
 
 void Assessment::add(Finding finding, const std::string& name) {
-  auto known = std::find_if(findings.begin(), findings.end(), [&](const Finding& other) {
+  auto known = std::ranges::find_if(findings, [&](const Finding& other) {
     return other.remark == finding.remark && other.side == finding.side;
   });
   if (known == findings.end()) known = findings.insert(known, std::move(finding));
@@ -251,9 +249,9 @@ Assessment diagnose(const Observation& seen) {
   audit.looks_trained = gains_look_trained(seen).value_or(are_aligned(alignments));
   // Layers that run in a loop are often trained through its last rounds alone.
   const bool is_recurrent = std::ranges::any_of(seen.tensors, &SeenTensor::is_shared_matrix);
-  std::copy_if(
-      seen.doubts.begin(), seen.doubts.end(), std::back_inserter(audit.doubts),
-      [&](const Remark& doubt) { return doubt.topic == Topic::no_gradient && !is_recurrent; });
+  for (const Remark& doubt : seen.doubts) {
+    if (doubt.topic == Topic::no_gradient && !is_recurrent) audit.doubts.push_back(doubt);
+  }
   finish(seen, audit.looks_trained, false, audit);
   return audit;
 }

@@ -153,8 +153,7 @@ void judge_matrices(const Observation& seen, const std::vector<double>& sizes,
     const std::vector<Sample> samples =
         pool_slices(screen(stacks[side], side, own, audit), own, tolerance);
     diagnose_gains(samples, side, tolerance, standard, audit);
-    const auto strays = std::count_if(samples.begin(), samples.end(),
-                                      [](const Sample& sample) { return sample.is_stray; });
+    const auto strays = std::ranges::count_if(samples, &Sample::is_stray);
     audit.strays += strays;
     audit.looks_trained = audit.looks_trained || 2 * strays > std::ssize(stacks[side]);
   }

@@ -50,9 +50,7 @@ double base_rate_of(const Stepped& stepped, std::size_t index, Assessment& audit
   for (const auto& [rate, members] : implied) {
     if (outside.empty()) candidates.push_back(rate);
   }
-  const auto best = std::max_element(candidates.begin(), candidates.end(),
-                                     [&](double a, double b) { return votes(a) < votes(b); });
-  return best == candidates.end() ? 0 : *best;
+  return candidates.empty() ? 0 : std::ranges::max(candidates, {}, votes);
 }
 
 /// Returns whether they are right.
@@ -156,8 +154,7 @@ void judge_memberships(const Observation& seen, Assessment& audit) {
 
 void judge_optimizers(const Observation& seen, const std::vector<double>& factors,
                       const Standard& standard, Assessment& audit) {
-  const std::vector<std::string> frozen =
-      seen.names_where([](const SeenTensor& t) { return !t.is_trainable; });
+  const auto frozen = seen.names_where(std::not_fn(&SeenTensor::is_trainable));
   for (const SeenOptimizer& optimizer : seen.optimizers) {
     std::set<std::optional<Optimizer>> kinds;
     const auto kind_of = [&](const auto& one) {

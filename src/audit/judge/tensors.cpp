@@ -126,8 +126,8 @@ class TensorJudge {
         tolerance_.margin(count) > widest_useful_margin)
       return leave(tensor);
     const auto has = [&](const std::vector<double>& scales, const std::vector<double>& gains) {
-      return std::any_of(gains.begin(), gains.end(), [&](double gain) {
-        return std::any_of(scales.begin(), scales.end(), [&](double scale) {
+      return std::ranges::any_of(gains, [&](double gain) {
+        return std::ranges::any_of(scales, [&](double scale) {
           return tolerance_.accepts(moments.deviation() / (gain * scale), count);
         });
       });

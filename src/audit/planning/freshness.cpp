@@ -106,7 +106,7 @@ void require_fresh(const ModelPlan& plan, const std::vector<Look>& looks, bool h
       (!is_unused && (moved_gains > 0 || are_aligned(alignments))))
     throw Refusal({{Topic::may_be_trained}});
   const auto can_tell = [](const Alignment& one) { return std::min(one.rows, one.columns) >= 16; };
-  if (!is_unused && gains == 0 && std::none_of(alignments.begin(), alignments.end(), can_tell))
+  if (!is_unused && gains == 0 && std::ranges::none_of(alignments, can_tell))
     throw Refusal({{Topic::cannot_tell_trained}});
 }
 

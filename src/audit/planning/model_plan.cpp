@@ -54,7 +54,7 @@ ParameterPlan step_of(const SeenTensor& tensor, std::optional<Side> side,
 }
 
 bool has_sites(const Observation& seen, const Constants& constants) {
-  return std::all_of(seen.stacks.begin(), seen.stacks.end(), [&](const SeenStack& stack) {
+  return std::ranges::all_of(seen.stacks, [&](const SeenStack& stack) {
     for (std::size_t k = 0; k < stack.sublayers.size(); ++k) {
       if (wanted_in(stack, k, constants[stack.side]).sites != stack.sublayers[k].residual.sites)
         return false;
@@ -140,9 +140,7 @@ class Planner {
     std::vector<Residual> lines;
     std::vector<std::string> modules;
     for_each_sublayer([&](const SeenSublayer& own, const Residual& wanted, const auto& need) {
-      if ((need.branch == 1 && need.input == 1) ||
-          std::count(lines.begin(), lines.end(), wanted) > 0)
-        return;
+      if ((need.branch == 1 && need.input == 1) || std::ranges::count(lines, wanted) > 0) return;
       lines.push_back(wanted);
       modules.push_back(own.module);
     });
@@ -187,9 +185,8 @@ class Planner {
     const std::optional<Remark> doubt = doubt_about_input(stack, recipe_);
     if (!doubt) return;
     // A larger table gives larger logits, unless the last norm can make up for it.
-    const bool can_scale =
-        std::all_of(seen_.stacks.begin(), seen_.stacks.end(),
-                    [&](const auto& s) { return !s.tied_head || last_gain(s) != nullptr; });
+    const bool can_scale = std::ranges::all_of(
+        seen_.stacks, [&](const auto& s) { return !s.tied_head || last_gain(s) != nullptr; });
     if (stack.embeddings.empty() || !(stack.input_rms > 0) || !can_scale)
       return plan_.warnings.push_back(*doubt);
     for (const std::string& name : stack.embeddings) {

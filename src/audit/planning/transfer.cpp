@@ -29,9 +29,8 @@ bool is_post_norm(const Observation& seen) {
 }
 
 bool is_carrier(const Observation& seen, const SeenTensor& tensor) {
-  return std::any_of(tensor.places.begin(), tensor.places.end(), [&](const SeenTensor::Place& at) {
-    const std::vector<std::string>& names = seen.sublayer(at).branch_carriers;
-    return std::count(names.begin(), names.end(), tensor.name) > 0;
+  return std::ranges::any_of(tensor.places, [&](const SeenTensor::Place& at) {
+    return std::ranges::count(seen.sublayer(at).branch_carriers, tensor.name) > 0;
   });
 }
 
@@ -283,7 +282,7 @@ class Carrier {
     own.may_be_zero = Look{first.moments.at(0)}.is_mostly_zero();
     add_width(own, base_, first, ratios, rule_);
     if (!rule_.scheme) add_depth(own, base_, first, ratios.sublayers);
-    const bool is_same_size = std::all_of(stacks_.values.begin(), stacks_.values.end(), [](auto r) {
+    const bool is_same_size = std::ranges::all_of(stacks_.values, [](auto r) {
       return r.sublayers == 1 && r.width == 1 && r.head_size == 1;
     });
     if (rule_.scheme && !(is_same_size && ratios.inputs == 1)) add_values(own, tensor, ratios);
@@ -337,7 +336,7 @@ class Carrier {
     const auto differs = [&](const Draw& draw) {
       return std::abs(draw.deviation - draws.front().deviation) > 0.1 * draws.front().deviation;
     };
-    if (std::any_of(draws.begin(), draws.end(), differs)) {
+    if (std::ranges::any_of(draws, differs)) {
       own.axis = like(tensor).axis;
       stretch_rows(draws, tensor);
     } else {
@@ -367,8 +366,7 @@ class Carrier {
     const bool is_even =
         !first.is_fused || draws.size() != 3 || is_close(quotient(large, small), ratios.width);
     const auto is_regular = [&](const Draw& draw) { return std::ssize(draw.rows) == blocks; };
-    if (!is_even || period == 0 || large % period != 0 ||
-        !std::all_of(draws.begin(), draws.end(), is_regular))
+    if (!is_even || period == 0 || large % period != 0 || !std::ranges::all_of(draws, is_regular))
       throw Refusal({{Topic::unknown_rows, {named(tensor.name)}}});
     for (Draw& draw : draws) {
       const RowRange block = draw.rows.front();
@@ -430,7 +428,7 @@ void widen(ModelPlan& plan, const Observation& seen, double width_ratio, const T
       return tensor.is_in_layer ? size > 1 && (axis < 2 || tensor.input_axes.size() == 1)
                                 : size == seen.stacks.back().width;
     };
-    const bool has_inputs = std::any_of(tensor.input_axes.begin(), tensor.input_axes.end(), grows);
+    const bool has_inputs = std::ranges::any_of(tensor.input_axes, grows);
     const Ratios ratios{1, width_ratio, has_inputs ? width_ratio : 1};
     const double head = head_factor(seen, tensor, ratios, rule);
     add_width(*own, seen, tensor, ratios, rule);

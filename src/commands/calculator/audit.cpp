@@ -15,10 +15,10 @@ AuditTarget read_target(Arguments& arguments, const Model& found) {
   ModelConfig* config = arguments.config();
   // Each stack needs its own flag, or one that serves both.
   const auto is_given = [&](const std::string& name) {
-    const std::vector<Side> sides = target.model.sides();
     return config != nullptr || arguments.has("--sublayers") || arguments.has("--" + name) ||
-           std::all_of(sides.begin(), sides.end(),
-                       [&](Side side) { return arguments.has("--" + name_of(side) + '-' + name); });
+           std::ranges::all_of(target.model.sides(), [&](Side side) {
+             return arguments.has("--" + name_of(side) + '-' + name);
+           });
   };
   target.depth_is_given = is_given("layers");
   target.pattern_is_given = is_given("pattern");

@@ -1,9 +1,8 @@
 #include <fmt/format.h>
 
-#include <algorithm>
-
 #include "audit/base_init.hpp"
 #include "commands/calculator/handlers.hpp"
+#include "support/lists.hpp"
 
 namespace deepnorm {
 namespace {
@@ -88,9 +87,7 @@ std::string defaults_taken(const Arguments& arguments, const Plan& plan) {
     const auto own = is_feed_forward(tensor.matrix.role) ? std::pair("--ffn", shape.ffn)
                                                          : std::pair("--heads", shape.heads);
     for (const auto& [flag, size] : {std::pair("--width", shape.width), own}) {
-      const std::string words = fmt::format("{} {}", flag, size);
-      if (!arguments.has(flag) && std::count(flags.begin(), flags.end(), words) == 0)
-        flags.push_back(words);
+      if (!arguments.has(flag)) add_once(flags, fmt::format("{} {}", flag, size));
     }
   }
   return join(flags, " ");

@@ -126,8 +126,7 @@ struct CheckHandler {
           return other.side == side && other.constant == found.constant &&
                  other.given == found.given;
         };
-        if (std::none_of(check.findings.begin(), check.findings.end(), is_it))
-          check.findings.push_back(found);
+        if (std::ranges::none_of(check.findings, is_it)) check.findings.push_back(found);
       }
     }
     const std::optional<double> alpha = value_at(claims.alpha, 0);

@@ -238,7 +238,7 @@ struct ModelAuditHandler {
   static Observation by_name(const JsonField& document, Observation seen) {
     const std::vector<std::string> frozen = texts_of(document["frozen"]);
     for (SeenTensor& tensor : seen.tensors)
-      tensor.is_trainable = std::count(frozen.begin(), frozen.end(), tensor.name) == 0;
+      tensor.is_trainable = std::ranges::count(frozen, tensor.name) == 0;
     read_optimizers(document["optimizers"], seen);
     return seen;
   }

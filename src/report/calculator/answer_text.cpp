@@ -17,9 +17,8 @@ constexpr int constant_digits = 7;
 
 std::string constants_table(const Answer& answer) {
   const std::vector<Side> sides = answer.model.sides();
-  const bool has_bound = std::any_of(sides.begin(), sides.end(), [&](Side side) {
-    return answer.constants[side].bound.has_value();
-  });
+  const bool has_bound = std::ranges::any_of(
+      sides, [&](Side side) { return answer.constants[side].bound.has_value(); });
   std::vector<Row> rows{{"stack", "sublayers", "alpha", "beta"}};
   if (answer.scales_branch()) rows.front().emplace_back("branch");
   if (has_bound) rows.front().emplace_back("update limit");
@@ -74,8 +73,8 @@ std::string gains_text(const Answer& answer) {
   std::vector<Row> rows;
   for (const auto& [role, name] : roles) {
     const std::string gain = "gain " + gain_word(answer, role) + ":";
-    const auto row = std::find_if(rows.begin(), rows.end(),
-                                  [&](const Row& other) { return other.front() == gain; });
+    const auto row =
+        std::ranges::find_if(rows, [&](const Row& other) { return other.front() == gain; });
     if (row == rows.end()) {
       rows.push_back({gain, name});
     } else {

@@ -10,7 +10,7 @@ namespace deepnorm {
 namespace {
 
 bool was_given(const Check& check, Side side, std::string_view constant) {
-  return std::any_of(check.checked.begin(), check.checked.end(), [&](const Check::Number& number) {
+  return std::ranges::any_of(check.checked, [&](const Check::Number& number) {
     return number.side == side && number.constant == constant;
   });
 }

@@ -45,8 +45,7 @@ Json seen_stack_json(const SeenStack& stack) {
       {"branch_multiplier", multiplier(&Residual::branch)},
       {"input_multiplier", multiplier(&Residual::input)},
       {"branch_share", share},
-      {"qk_norm", std::any_of(stack.sublayers.begin(), stack.sublayers.end(),
-                              [](const SeenSublayer& s) { return s.has_qk_norm; })},
+      {"qk_norm", std::ranges::any_of(stack.sublayers, &SeenSublayer::has_qk_norm)},
       {"branches",
        json_list(stack.sublayers, [](const SeenSublayer& s) { return join(s.branches, "+"); })},
       {"modules", json_list(stack.sublayers, &SeenSublayer::module)}};
@@ -71,9 +70,8 @@ std::string seen_stack_text(const Observation& seen, std::size_t index) {
   for (const SeenTensor& tensor : seen.tensors) {
     if (tensor.purpose != Purpose::matrix || tensor.places.front().stack != index) continue;
     const std::string shape = fmt::format("{} x {}", tensor.matrix.rows, tensor.matrix.columns);
-    const auto row = std::find_if(rows.begin(), rows.end(), [&](const Row& known) {
-      return known[0] == tensor.role && known[1] == shape;
-    });
+    const auto row = std::ranges::find_if(
+        rows, [&](const Row& known) { return known[0] == tensor.role && known[1] == shape; });
     if (row == rows.end()) {
       rows.push_back(
           {tensor.role, shape, "1", printable(tensor.name) + (tensor.axis ? ", some rows" : "")});
