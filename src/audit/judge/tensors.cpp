@@ -21,6 +21,16 @@ class TensorJudge {
         audit_(audit),
         tolerance_(1 + seen.names_where(&SeenTensor::is_table).size()) {}
 
+  void run(const std::vector<double>& sizes) {
+    for (std::size_t i = 0; i < seen_.tensors.size(); ++i) {
+      if (seen_.tensors[i].purpose != Purpose::matrix) judge(seen_.tensors[i], sizes[i]);
+    }
+    remark_on(audit_.doubts, Topic::huge_tensor, huge_);
+    if (audit_.target) remark_on(audit_.notes, Topic::unusual_bias, unusual_);
+    remark_on(audit_.notes, Topic::maybe_scaled, perhaps_scaled_);
+  }
+
+ private:
   void judge(const SeenTensor& tensor, double size) {
     if (tensor.moments.empty()) return leave(tensor);
     const Moments& moments = tensor.moments.front();
@@ -39,13 +49,6 @@ class TensorJudge {
     }
   }
 
-  void finish() {
-    remark_on(audit_.doubts, Topic::huge_tensor, huge_);
-    if (audit_.target) remark_on(audit_.notes, Topic::unusual_bias, unusual_);
-    remark_on(audit_.notes, Topic::maybe_scaled, perhaps_scaled_);
-  }
-
- private:
   void leave(const SeenTensor& tensor) {
     if (audit_.unchecked.empty() || audit_.unchecked.back() != tensor.name)
       audit_.unchecked.push_back(tensor.name);
@@ -203,11 +206,7 @@ std::optional<bool> gains_look_trained(const Observation& seen) {
 
 void judge_other_tensors(const Observation& seen, const std::vector<double>& sizes,
                          const Standard& standard, Assessment& audit) {
-  TensorJudge judge(seen, standard, audit);
-  for (std::size_t i = 0; i < seen.tensors.size(); ++i) {
-    if (seen.tensors[i].purpose != Purpose::matrix) judge.judge(seen.tensors[i], sizes[i]);
-  }
-  judge.finish();
+  TensorJudge(seen, standard, audit).run(sizes);
 }
 
 }  // namespace deepnorm
