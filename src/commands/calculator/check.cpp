@@ -31,8 +31,8 @@ struct CheckHandler {
   Table table() {
     const Setting branch{
         {{"--branch", "X",
-          "Your own branch multiplier, as in LN(x + X * f(x)). Alpha is then 1 "
-          "unless it is given."},
+          "Your own branch multiplier, as in LN(x + X * f(x)). Alpha is then 1 unless it is "
+          "given."},
          {"--encoder-branch", "X", "Your own branch multiplier for the encoder."},
          {"--decoder-branch", "X", "Your own branch multiplier for the decoder."}}};
     return model_settings(check.model) +

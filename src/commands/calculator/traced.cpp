@@ -8,7 +8,6 @@
 #include "commands/calculator/handlers.hpp"
 #include "formats/files.hpp"
 #include "formats/scheme_json.hpp"
-#include "support/table.hpp"
 #include "theory/coverage.hpp"
 
 namespace deepnorm {
@@ -42,25 +41,10 @@ Look read_look(const JsonField& field) {
   return look;
 }
 
-/// A plan's first line, its table, and its notes.
-std::string saved_plan_text(const ModelPlan& plan, const std::string& title, const char* verb,
-                            const std::vector<std::string>& notes) {
-  std::string text = fmt::format("The plan is {}: {}, for {}\n\n{}\n", verb, title,
-                                 title_of(plan.optimizer), model_plan_table(plan));
-  for (const std::string& note : notes) {
-    for (const std::string_view line : split(note, '\n'))
-      text += wrapped((line.starts_with("x = ") ? "    " : "") + printable(line));
-  }
-  return text;
+Report run_inspect(const Arguments& arguments) {
+  const JsonField document = arguments.document();
+  return inspection_report(read_observation(document), document).finish();
 }
-
-struct InspectHandler {
-  static Table table() { return {}; }
-  static Report run(const Arguments& arguments) {
-    const JsonField document = arguments.document();
-    return inspection_report(read_observation(document), document).finish();
-  }
-};
 
 Report plan_report(Arguments& arguments, const ModelPlan& plan, Json json) {
   const std::vector<std::string> notes = worded(plan.notes, Dialect::keywords);
@@ -169,21 +153,18 @@ struct MeasuredPlanHandler {
 };
 
 /// Checks a saved plan, and gives it back with each value in one form.
-struct LoadHandler {
-  static Table table() { return {}; }
-  static Report run(const Arguments& arguments) {
-    const JsonField document = arguments.files().empty()
-                                   ? arguments.document()
-                                   : read_json_file(arguments.files().front(), max_plan_bytes);
-    const SavedPlan saved(document);
-    Json json;
-    for (const auto& [key, value] : document.members()) {
-      if (key != "tensors") json[key] = Json::parse(value.line());
-    }
-    json.update(model_plan_json(saved.plan));
-    return Draft{"", json}.finish();
+Report run_load(const Arguments& arguments) {
+  const JsonField document = arguments.files().empty()
+                                 ? arguments.document()
+                                 : read_json_file(arguments.files().front(), max_plan_bytes);
+  const SavedPlan saved(document);
+  Json json;
+  for (const auto& [key, value] : document.members()) {
+    if (key != "tensors") json[key] = Json::parse(value.line());
   }
-};
+  json.update(model_plan_json(saved.plan));
+  return Draft{"", json}.finish();
+}
 
 struct ApplyHandler {
   bool may_redraw = false;
@@ -215,12 +196,9 @@ struct ApplyHandler {
   }
 };
 
-struct DiagnoseHandler {
-  static Table table() { return {}; }
-  static Report run(const Arguments& arguments) {
-    return diagnosis_report(diagnose(read_observation(arguments.document()))).finish();
-  }
-};
+Report run_diagnose(const Arguments& arguments) {
+  return diagnosis_report(diagnose(read_observation(arguments.document()))).finish();
+}
 
 struct ModelAuditHandler {
   Standard standard{};
@@ -267,14 +245,15 @@ struct ModelAuditHandler {
 }  // namespace
 
 std::vector<Command> traced_commands() {
-  const auto called = [](const std::string& name) {
-    return Command{name, "", {fmt::format("deepnorm.torch.{}(model, example)", name)}, "a model"};
+  const auto called = [](const std::string& name, std::function<Report(Arguments&)> action = {}) {
+    return Command{name,      "", {fmt::format("deepnorm.torch.{}(model, example)", name)},
+                   "a model", {}, std::move(action)};
   };
-  return {with_handler(InspectHandler{}, called("inspect")),
+  return {called("inspect", run_inspect),
           with_handler(ModelPlanHandler{}, called("plan")),
           with_handler(MeasuredPlanHandler{}, called("measured")),
-          with_handler(DiagnoseHandler{}, called("diagnose")),
-          with_handler(LoadHandler{}, called("load")),
+          called("diagnose", run_diagnose),
+          called("load", run_load),
           with_handler(ApplyHandler{}, called("apply")),
           with_handler(ModelAuditHandler{}, called("audit"))};
 }

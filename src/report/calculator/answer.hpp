@@ -73,8 +73,9 @@ Draft check_report(const Check& check);
 Draft plan_report(const Plan& plan);
 Draft audit_report(const Assessment& assessment, bool strict, Dialect dialect);
 Draft diagnosis_report(const Assessment& assessment);
-/// Each role's initial values and learning-rate multiplier.
-std::string model_plan_table(const ModelPlan& plan);
+/// A plan's first line, each role's initial values and learning-rate multiplier, and its notes.
+std::string saved_plan_text(const ModelPlan& plan, const std::string& title, const char* verb,
+                            const std::vector<std::string>& notes);
 /// `document` is the one that was read as `seen`.
 Draft inspection_report(const Observation& seen, const JsonField& document);
 

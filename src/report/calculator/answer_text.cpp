@@ -117,8 +117,7 @@ std::string growth_text(const Answer& answer) {
   if ((*growth.slope)[Trained::all] <= 0) return text;
   return text + (bound_covers(answer.recipe.scheme)
                      ? "To keep it level, add --base-layers L, a depth at which your learning rate "
-                       "works with this "
-                       "scheme.\n"
+                       "works with this scheme.\n"
                      : "For a pre-norm stack whose update stays level, see --scheme completep.\n");
 }
 
@@ -174,8 +173,7 @@ std::string outside_layers_text(const Answer& answer) {
   if (has_relative_depth(answer.recipe.scheme)) {
     text += fmt::format(
         " Draw that head at {0:.5g} times the tuned model's deviation, or if it is tied, multiply "
-        "the "
-        "tuned model's logits by {0:.5g}.",
+        "the tuned model's logits by {0:.5g}.",
         ends.head_gain * ends.head_gain);
   }
   return text +

@@ -50,7 +50,7 @@ WeightAudit worded_audit(const Assessment& assessment, Dialect dialect) {
   return audit;
 }
 
-std::string unseen_text(const std::set<Aspect>& unseen, Dialect dialect) {
+std::string unseen_text(std::set<Aspect> unseen, Dialect dialect) {
   if (unseen.empty()) return {};
   if (dialect == Dialect::flags) {
     return wrapped(
@@ -58,19 +58,15 @@ std::string unseen_text(const std::set<Aspect>& unseen, Dialect dialect) {
         "deepnorm.torch.audit for both, or deepnorm-sim vector for the forward pass.",
         2);
   }
-  const bool has_none = unseen.contains(Aspect::optimizer);
-  const EnumMap<Aspect, const char*, 8> names{
+  EnumMap<Aspect, const char*, 8> names{
       {"the forward pass", "the gradients", "the weights", "the optimizer, since none was given",
        "the steps", "leaks between sequences, which needs two that differ, and an output for each",
        "leaks from the future, which needs causal=True, and an output for each token",
        "the first loss against chance, which needs logits"}};
-  std::vector<std::string> parts;
-  for (const Aspect one : unseen) {
-    if (one != Aspect::steps || !has_none) parts.emplace_back(names[one]);
-    if (one == Aspect::optimizer && unseen.contains(Aspect::steps))
-      parts.back() = "the optimizer and its steps, since none was given";
-  }
-  return wrapped("Not checked: " + join(parts, "; ") + '.', 2);
+  if (unseen.contains(Aspect::optimizer) && unseen.erase(Aspect::steps) > 0)
+    names[Aspect::optimizer] = "the optimizer and its steps, since none was given";
+  return wrapped("Not checked: " + join(unseen, "; ", [&](Aspect one) { return names[one]; }) + '.',
+                 2);
 }
 
 /// The first, the last, and some evenly between.

@@ -75,8 +75,7 @@ std::string check_text(const Check& check, const std::vector<Check::Number>& lef
     if (const auto alpha = restoring_alpha(model.stack(side), constants[side])) {
       text += fmt::format(
           "\n  The {} has a conv branch, so the alpha that keeps its update from growing, {:.7g}, "
-          "passes "
-          "too.\n",
+          "passes too.\n",
           name_of(side), *alpha);
     }
   }
@@ -87,14 +86,13 @@ std::string check_text(const Check& check, const std::vector<Check::Number>& lef
 
 Draft check_report(const Check& check) {
   const std::vector<ConstantFinding>& findings = check.findings;
-  const Json list = json_list(findings, [&](const ConstantFinding& finding) {
+  Json json = calculator_json(check.model, check.recipe);
+  json.update({{"command", "check"}, {"verdict", findings.empty() ? "pass" : "fail"}});
+  json["findings"] = json_list(findings, [&](const ConstantFinding& finding) {
     return Json{{"stack", name_of(finding.side)}, {"constant", finding.constant},
                 {"given", finding.given},         {"expected", finding.expected},
                 {"mistake", finding.mistake},     {"message", finding.message}};
   });
-  Json json = calculator_json(check.model, check.recipe);
-  json.update(
-      {{"command", "check"}, {"verdict", findings.empty() ? "pass" : "fail"}, {"findings", list}});
   json["checked"] = json_list(check.checked, [](const Check::Number& number) {
     return Json{{"stack", name_of(number.side)},
                 {"constant", number.constant},

@@ -157,23 +157,21 @@ void explain_result(const Answer& answer, Steps& steps) {
 /// The rates that a scheme states itself, as CompleteP does.
 void explain_own_rates(const Answer& answer, Steps& steps) {
   const Recipe& recipe = answer.recipe;
-  const char* depth = recipe.base ? "(K/K0)" : "K";
+  const auto text_of = [&](const Rule& rule) {
+    return rule_text(rule, answer.model.arch() == Arch::encdec, recipe.base ? "(K/K0)" : "K");
+  };
   std::map<std::string, std::vector<std::string>> groups;
-  for (const Group group : every<Group>()) {
-    const Rule& rule = recipe.scheme.learning_rate[answer.optimizer()][group];
-    groups[rule_text(rule, answer.model.arch() == Arch::encdec, depth)].push_back(name_of(group));
-  }
+  for (const Group group : every<Group>())
+    groups[text_of(recipe.scheme.learning_rate[answer.optimizer()][group])].push_back(
+        name_of(group));
   const std::string rates = join(groups, "; ", [&](const auto& entry) {
     return entry.first + (groups.size() == 1 ? "" : " for " + join(entry.second, ", "));
   });
-  steps.push_back(fmt::format(
-      "Under {}, {} multiplies the learning rate inside the layers by {}.{}",
-      title_of(answer.optimizer()), recipe.scheme.name, rates,
-      row_of(answer.optimizer()).has_epsilon
-          ? " Adam's epsilon there is multiplied by " +
-                rule_text(recipe.scheme.adam_epsilon, answer.model.arch() == Arch::encdec, depth) +
-                '.'
-          : ""));
+  steps.push_back(fmt::format("Under {}, {} multiplies the learning rate inside the layers by {}.",
+                              title_of(answer.optimizer()), recipe.scheme.name, rates));
+  if (row_of(answer.optimizer()).has_epsilon)
+    steps.back() +=
+        " Adam's epsilon there is multiplied by " + text_of(recipe.scheme.adam_epsilon) + '.';
 }
 
 void explain_multipliers(const Answer& answer, Steps& steps) {

@@ -1,5 +1,7 @@
 #include <fmt/format.h>
 
+#include <map>
+
 #include "report/calculator/answer.hpp"
 #include "support/numbers.hpp"
 #include "support/table.hpp"
@@ -174,7 +176,7 @@ Draft plan_report(const Plan& plan) {
     json[name_of(side)]["fused_qkv"] = fused_json(plan, side);
   }
   json["base_init"] = plan.base ? Json(plan.base->name()) : Json();
-  const Json tensors = json_list(plan.tensors, [&](const PlannedTensor& tensor) {
+  json["tensors"] = json_list(plan.tensors, [&](const PlannedTensor& tensor) {
     return Json{{"stack", name_of(tensor.side)},
                 {"role", tensor.name},
                 {"shape", std::vector{tensor.matrix.rows, tensor.matrix.columns}},
@@ -184,7 +186,6 @@ Draft plan_report(const Plan& plan) {
                 {"lr_group", lr_group(plan, tensor)},
                 {"factor", plan.base ? Json(plan.factor(tensor)) : Json()}};
   });
-  json["tensors"] = tensors;
   for (const PlannedEnd& end : planned_ends(plan)) {
     json["ends"][end.name] = {{"std", end.deviation},
                               {"lr_multiplier", end.lr},
@@ -192,9 +193,40 @@ Draft plan_report(const Plan& plan) {
                               {"weight_decay_multiplier", 1 / end.lr},
                               {"logit_multiplier", end.logits}};
   }
-  json["advice"] = Json::object();
   for (const auto& [part, sentence] : advice(plan)) json["advice"][part] = sentence;
   return {plan_text(plan), json};
+}
+
+std::string saved_plan_text(const ModelPlan& plan, const std::string& title, const char* verb,
+                            const std::vector<std::string>& notes) {
+  std::vector<Row> rows{{"role", "count", "starts as", "lr times", "the first"}};
+  std::map<std::pair<std::string, std::string>, std::pair<std::size_t, std::int64_t>> found;
+  for (const ParameterPlan& tensor : plan.tensors) {
+    const auto add = [&](const std::string& role, const std::string& values) {
+      auto& [row, count] = found.try_emplace({role, tensor.group}, rows.size(), 0).first->second;
+      const Row own{printable(role), std::to_string(++count), values,
+                    significant(tensor.step.lr, 4), printable(tensor.name)};
+      if (row == rows.size()) rows.push_back(own);
+      rows[row][1] = own[1];
+      for (const std::size_t column : {2, 3}) {
+        if (rows[row][column] != own[column] && !rows[row][column].ends_with("..."))
+          rows[row][column] += ", ...";
+      }
+    };
+    for (const Draw& draw : tensor.draws) {
+      add(draw.role, draw.deviation > 0 ? "std " + significant(draw.deviation, 4)
+                                        : fmt::format("{:.4g}", draw.mean));
+    }
+    if (tensor.draws.empty())
+      add(tensor.role, tensor.rms ? "rms " + significant(*tensor.rms, 4) : "it is");
+  }
+  std::string text = fmt::format("The plan is {}: {}, for {}\n\n{}\n", verb, title,
+                                 title_of(plan.optimizer), table_text(rows, "lrlrl"));
+  for (const std::string& note : notes) {
+    for (const std::string_view line : split(note, '\n'))
+      text += wrapped((line.starts_with("x = ") ? "    " : "") + printable(line));
+  }
+  return text;
 }
 
 }  // namespace deepnorm
