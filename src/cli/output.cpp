@@ -1,23 +1,14 @@
 #include "cli/output.hpp"
 
 #include <fmt/format.h>
-#include <unistd.h>
 
 #include <cerrno>
-#include <cstdlib>
+#include <cstdio>
 #include <cstring>
 
 #include "deepnorm/error.hpp"
 
 namespace deepnorm {
-namespace {
-
-std::string_view environment(const char* name) {
-  const char* value = std::getenv(name);
-  return value == nullptr ? "" : value;
-}
-
-}  // namespace
 
 void print(std::string_view text) {
   const bool written =
@@ -30,11 +21,5 @@ void print(std::string_view text) {
 void print_message(const Message& message) {
   std::fputs(fmt::format("{}: {}\n", message.kind, message.text).c_str(), stderr);
 }
-
-bool is_terminal(std::FILE* stream) {
-  return isatty(fileno(stream)) != 0 && environment("TERM") != "dumb";
-}
-
-bool wants_colour() { return is_terminal(stdout) && environment("NO_COLOR").empty(); }
 
 }  // namespace deepnorm

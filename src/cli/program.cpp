@@ -1,10 +1,13 @@
 #include "cli/program.hpp"
 
 #include <fmt/format.h>
+#include <unistd.h>
 
 #include <CLI/CLI.hpp>
 #include <algorithm>
+#include <atomic>
 #include <csignal>
+#include <cstdlib>
 #include <new>
 #include <set>
 #include <span>
@@ -13,6 +16,7 @@
 #include "cli/output.hpp"
 #include "deepnorm/error.hpp"
 #include "deepnorm/version.hpp"
+#include "support/progress_meter.hpp"
 #include "support/table.hpp"
 #include "support/text.hpp"
 
@@ -67,11 +71,8 @@ std::string help_text(const std::string& invocation, const Command& command,
 
 [[noreturn]] void refuse_word(const std::string& word, const std::string& invocation,
                               const std::vector<Command>& commands) {
-  const bool is_subcommand = std::any_of(commands.begin() + 1, commands.end(),
-                                         [&](const Command& c) { return c.name == word; });
-  if (is_subcommand) {
+  if (std::ranges::count(commands.begin() + 1, commands.end(), word, &Command::name) > 0)
     throw InputError(fmt::format("the subcommand {} must come first, before any flag.", word));
-  }
   throw InputError(fmt::format("{} is not {} here. See {} --help.", in_quotes(word),
                                word.starts_with('-') ? "a flag" : "expected", invocation));
 }
@@ -113,6 +114,45 @@ Request parse_words(const Command& command, const std::vector<std::string>& word
   return request;
 }
 
+std::string_view environment(const char* name) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? "" : value;
+}
+
+bool is_terminal(std::FILE* stream) {
+  return isatty(fileno(stream)) != 0 && environment("TERM") != "dumb";
+}
+
+bool wants_colour() { return is_terminal(stdout) && environment("NO_COLOR").empty(); }
+
+std::atomic<bool> interrupted{false};
+
+extern "C" void note_interruption(int /*signal*/) { interrupted = true; }
+
+/// On standard error. From the first show(), Ctrl-C and SIGTERM stop the run, not the program.
+struct ProgressDisplay {
+  std::optional<ProgressMeter> meter;
+
+  ~ProgressDisplay() { clear(); }
+
+  void clear() {
+    if (meter) std::fputs(meter->clear().c_str(), stderr);
+  }
+
+  /// Returns false once the run should stop.
+  bool show(double share) {
+    if (!meter) {
+      meter.emplace(is_terminal(stderr));
+      // These stay: one signal often arrives twice, and the second must not cost the partial
+      // result.
+      std::signal(SIGINT, note_interruption);
+      std::signal(SIGTERM, note_interruption);
+    }
+    std::fputs(meter->update(share).c_str(), stderr);
+    return !interrupted;
+  }
+};
+
 Status run_and_print(const Command& command, const Request& request) {
   ProgressDisplay display;
   const auto on_message = [&](const Message& message) {
@@ -135,8 +175,7 @@ Status dispatch(const std::string& program, const std::vector<Command>& commands
   auto command = commands.begin();
   std::string invocation = program;
   if (!words.empty() && !words.front().starts_with('-')) {
-    command = std::find_if(commands.begin() + 1, commands.end(),
-                           [&](const Command& other) { return other.name == words.front(); });
+    command = std::ranges::find(commands.begin() + 1, commands.end(), words[0], &Command::name);
     if (command == commands.end()) {
       throw InputError(fmt::format("the subcommand {} is unknown. Choose from: {}.",
                                    in_quotes(words.front()), subcommand_names(commands)));
