@@ -25,10 +25,6 @@ struct CloseFile {
 };
 using File = std::unique_ptr<std::FILE, CloseFile>;
 
-[[noreturn]] void refuse_file(std::string_view verb, const std::string& path, int cause) {
-  throw InputError(fmt::format("cannot {} {}: {}.", verb, in_quotes(path), std::strerror(cause)));
-}
-
 /// Follows links, so that writing replaces the file and not the link.
 fs::path final_target(const std::string& path) {
   std::error_code error;
@@ -57,6 +53,10 @@ bool has_root(const std::string& start, const std::string& name) {
 }
 
 }  // namespace
+
+void refuse_file(std::string_view verb, const std::string& path, int cause) {
+  throw InputError(fmt::format("cannot {} {}: {}.", verb, in_quotes(path), std::strerror(cause)));
+}
 
 void require_contents(const std::string& path, std::string_view start) {
   if (start.find_first_not_of(" \t\r\n") == std::string::npos) {

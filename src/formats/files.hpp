@@ -8,6 +8,8 @@
 
 namespace deepnorm {
 
+/// Throws: "cannot <verb> <path>: <the words of the errno `cause`>."
+[[noreturn]] void refuse_file(std::string_view verb, const std::string& path, int cause);
 /// Refuses an empty file and a Git LFS pointer, by their first bytes.
 void require_contents(const std::string& path, std::string_view start);
 std::string read_file(const std::string& path, std::size_t max_bytes);

@@ -38,6 +38,11 @@ struct StoredTensor {
 /// A .safetensors file's tensors, in the order of their data, which stays on disk. Throws
 /// InputError if it is another kind of file, is cut short, or its header does not fit its data.
 std::vector<StoredTensor> read_safetensors_header(const std::string& path);
+/// Its part that takes the JSON: all that the safetensors library takes, and no other. The data
+/// lies from `data_start` to the end of the file.
+std::vector<StoredTensor> parse_safetensors_header(std::string_view text, const std::string& path,
+                                                   std::int64_t data_start,
+                                                   std::int64_t file_bytes);
 
 /// Streams a tensor of floats through a small buffer. Its values are dealt in turn to stretches of
 /// the given positive lengths, over and over, and each stretch has its own moments.
