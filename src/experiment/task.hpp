@@ -58,11 +58,7 @@ inline std::int64_t stack_sequence_length(const TrainingSettings& settings) {
 }
 
 std::unique_ptr<Task> reversal_task(const Simulation& simulation);
-/// Reads a sample of the file. Throws InputError.
-std::unique_ptr<Task> text_task(const Simulation& simulation, const std::string& path);
-
-inline std::unique_ptr<Task> task_of(const TrainingSettings& s) {
-  return s.text ? text_task(s.simulation, *s.text) : reversal_task(s.simulation);
-}
+/// Reads a sample of any text. Throws InputError.
+std::unique_ptr<Task> task_of(const TrainingSettings& s);
 
 }  // namespace deepnorm

@@ -1,13 +1,18 @@
+#include "experiment/task.hpp"
+
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
+#include <filesystem>
+#include <fstream>
 #include <numeric>
 
 #include "backend/philox.hpp"
 #include "deepnorm/error.hpp"
-#include "experiment/task.hpp"
-#include "formats/text_sample.hpp"
+#include "formats/files.hpp"
+#include "support/text.hpp"
 
 namespace deepnorm {
 namespace {
@@ -16,6 +21,81 @@ namespace {
 constexpr std::int64_t held_out_tokens = 8192;
 /// An encoder is scored on this share of each sequence, as BERT is.
 constexpr double masked_share = 0.15;
+constexpr std::int64_t max_text_pieces = 250;
+constexpr std::int64_t max_text_piece_bytes = 65'536;
+
+class ReversalTask final : public Task {
+ public:
+  explicit ReversalTask(const Simulation& s)
+      : arch_(s.model.arch()), sequences_(s.batch), length_(s.sequence_length) {}
+
+  [[nodiscard]] Batch batch(std::uint64_t key, std::int64_t step) const override {
+    Batch batch;
+    std::vector<int> source(length_);
+    for (std::int64_t sequence = 0; sequence < sequences_; ++sequence) {
+      for (std::int64_t i = 0; i < length_; ++i) {
+        source[i] = static_cast<int>(philox::uniform_index(key, static_cast<std::uint32_t>(step),
+                                                           sequence * length_ + i, task_symbols));
+      }
+      std::vector<int>& reader =
+          batch.inputs[arch_ == Arch::decoder ? Side::decoder : Side::encoder];
+      reader.insert(reader.end(), source.begin(), source.end());
+      if (arch_ == Arch::decoder)
+        batch.answers.insert(batch.answers.end(), length_, Batch::unscored);
+      batch.answers.insert(batch.answers.end(), source.rbegin(), source.rend());
+      if (arch_ == Arch::encoder) continue;
+      std::vector<int>& prompt = batch.inputs[Side::decoder];
+      prompt.push_back(task_symbols);
+      prompt.insert(prompt.end(), source.rbegin(), source.rend() - 1);
+    }
+    return batch;
+  }
+
+ private:
+  Arch arch_;
+  std::int64_t sequences_;
+  std::int64_t length_;
+};
+
+/// Pieces of equal length, spread evenly over a file of any bytes. Every tenth is held out.
+struct TextSample {
+  std::int64_t file_bytes = 0;
+  std::vector<std::string> training{};
+  std::vector<std::string> held_out{};
+};
+
+/// Throws InputError if the file cannot be read in pieces, or has under `least_bytes`.
+TextSample sample_text(const std::string& path, std::int64_t least_bytes) {
+  if (is_stream(path) && !std::filesystem::is_directory(path)) {
+    throw InputError(in_quotes(path) +
+                     " is a pipe or a device, and cannot be sampled. Save it to a file.");
+  }
+  std::error_code error;
+  const auto size = static_cast<std::int64_t>(std::filesystem::file_size(path, error));
+  if (error) refuse_file("read", path, error.value());
+  if (size < least_bytes) {
+    if (size > 0) require_contents(path, "?" + read_file(path, least_bytes));
+    throw InputError(
+        fmt::format("{} has {}, and training on it takes at least {}. Give a longer file.",
+                    in_quotes(path), counted(size, "byte"), least_bytes));
+  }
+  constexpr std::int64_t one_in = 10;
+  // Several held-out pieces, so that they do not all come from the file's end.
+  const std::int64_t rounds = std::max((size - 1) / (one_in * max_text_piece_bytes) + 1,
+                                       std::min<std::int64_t>(5, size / least_bytes));
+  const std::int64_t pieces = std::min(max_text_pieces, one_in * rounds);
+  TextSample sample{.file_bytes = size};
+  std::ifstream file(path, std::ios::binary);
+  for (std::int64_t i = 0; i < pieces; ++i) {
+    std::string piece(std::min(size / pieces, max_text_piece_bytes), '\0');
+    if (!file.seekg(size / pieces * i).read(piece.data(), std::ssize(piece))) {
+      throw InputError(fmt::format("cannot read {}: {}.", in_quotes(path),
+                                   file.eof() ? "it ends early" : std::strerror(errno)));
+    }
+    (i % one_in == one_in - 1 ? sample.held_out : sample.training).push_back(std::move(piece));
+  }
+  return sample;
+}
 
 int value_of(char byte) { return static_cast<unsigned char>(byte); }
 
@@ -159,8 +239,12 @@ class TextTask final : public Task {
 
 }  // namespace
 
-std::unique_ptr<Task> text_task(const Simulation& simulation, const std::string& path) {
-  return std::make_unique<TextTask>(simulation, path);
+std::unique_ptr<Task> reversal_task(const Simulation& simulation) {
+  return std::make_unique<ReversalTask>(simulation);
+}
+
+std::unique_ptr<Task> task_of(const TrainingSettings& s) {
+  return s.text ? std::make_unique<TextTask>(s.simulation, *s.text) : reversal_task(s.simulation);
 }
 
 }  // namespace deepnorm
