@@ -5,7 +5,6 @@
 #include "deepnorm/error.hpp"
 #include "formats/depths.hpp"
 #include "formats/scheme_json.hpp"
-#include "settings/published_block.hpp"
 #include "settings/settings.hpp"
 #include "theory/coverage.hpp"
 
@@ -159,13 +158,17 @@ void add_compared(Arguments& arguments, std::vector<Recipe>& recipes, const std:
   }
 }
 
+/// With the plainest built-in scheme that has the norm sites of the config's model.
 std::string usual_schemes(Arguments& arguments, const Model& model) {
   ModelConfig* config = arguments.config();
-  const Scheme* own = config != nullptr ? published_scheme(*config, model.sides().back()) : nullptr;
-  if (own == nullptr) return "postln,preln";
-  config->assume(
-      fmt::format("as published, its norms sit as in {}, which is compared.", own->name));
-  return "postln,preln," + own->name;
+  if (config == nullptr) return "postln,preln";
+  const auto sites = if_readable([&] { return config->norm_sites(model.sides().back()); });
+  for (const std::string name : {"postln", "preln", "subln", "sandwich", "outnorm"}) {
+    if (scheme_named(name).norm_sites != sites) continue;
+    config->assume(fmt::format("as published, its norms sit as in {}, which is compared.", name));
+    return "postln,preln," + name;
+  }
+  return "postln,preln";
 }
 
 Json fixed_json(const PerSide<std::optional<double>>& values) {

@@ -1,9 +1,9 @@
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <numeric>
 
 #include "deepnorm/error.hpp"
-#include "settings/published_block.hpp"
 #include "settings/settings.hpp"
 
 namespace deepnorm {
@@ -33,6 +33,31 @@ Table shape_fields(Shape& shape) {
                            "Of the matrices. A LayerNorm keeps its shift."))});
 }
 
+/// For what only a remark or a default depends on: a bad key stops nothing.
+std::optional<std::int64_t> size_in(ModelConfig& config, std::string_view setting, Side side) {
+  return if_readable([&] { return config.size(setting, side, ""); });
+}
+
+bool has_values_of_another_size(ModelConfig& config, Side side) {
+  const std::optional<std::int64_t> width = size_in(config, "width", side);
+  const std::optional<std::int64_t> heads = size_in(config, "heads", side);
+  if (!width || !heads) return false;
+  const std::int64_t head = size_in(config, "head_size", side).value_or(*width / *heads);
+  return size_in(config, "value_width", side).value_or(head * *heads) != head * *heads ||
+         size_in(config, "value_head_size", side).value_or(head) != head;
+}
+
+/// The query heads that share one key and value head.
+std::int64_t heads_to_a_key(ModelConfig& config, Side side) {
+  const std::int64_t heads = size_in(config, "heads", side).value_or(1);
+  return std::max<std::int64_t>(1, heads / size_in(config, "kv_heads", side).value_or(heads));
+}
+
+QkNorm published_qk_norm(ModelConfig& config, Side side) {
+  const std::optional<std::string> kind = if_readable([&] { return config.qk_norm(side); });
+  return kind ? parse_name<QkNorm>(*kind, "qk_norm") : QkNorm::none;
+}
+
 bool is_resized(const Arguments& arguments) {
   return arguments.has("--width") || arguments.has("--heads");
 }
@@ -48,18 +73,6 @@ void take_sizes(Arguments& arguments, ModelConfig& config, Side side, Shape& sha
   if (!arguments.has("--ffn")) shape.ffn = config.ffn(side, shape.width);
 }
 
-void take_activation(ModelConfig& config, Side side, Shape& shape) {
-  const auto branch = config.feed_forward(side);
-  if (!branch) config.assume_default("activation", name_of(shape.activation));
-  if (branch) shape.activation = branch->activation;
-}
-
-void take_norm(ModelConfig& config, Side side, Shape& shape) {
-  const std::optional<Norm> norm = config.norm(side);
-  if (!norm) config.assume_default("norm", name_of(shape.norm));
-  shape.norm = norm.value_or(shape.norm);
-}
-
 /// Flags, then the config, then what `shape` holds. The heads may not divide the width, and the
 /// config's norm is not read.
 Shape stack_shape(Arguments& arguments, Side side, Size size, Shape shape) {
@@ -67,7 +80,10 @@ Shape stack_shape(Arguments& arguments, Side side, Size size, Shape shape) {
   if (arguments.has("--width") && !arguments.has("--ffn")) shape.ffn = 2 * shape.width;
   if (ModelConfig* config = arguments.config()) {
     if (size == Size::real) take_sizes(arguments, *config, side, shape);
-    if (!arguments.has("--activation")) take_activation(*config, side, shape);
+    if (arguments.has("--activation")) return shape;
+    const auto branch = config->feed_forward(side);
+    if (!branch) config->assume_default("activation", name_of(shape.activation));
+    if (branch) shape.activation = branch->activation;
   }
   return shape;
 }
@@ -104,7 +120,11 @@ void take_heads(Arguments& arguments, ModelConfig& config, Side side, Size size,
 }
 
 void take_block(Arguments& arguments, ModelConfig& config, Side side, Shape& shape) {
-  if (!arguments.has("--norm")) take_norm(config, side, shape);
+  if (!arguments.has("--norm")) {
+    const std::optional<Norm> norm = config.norm(side);
+    if (!norm) config.assume_default("norm", name_of(shape.norm));
+    shape.norm = norm.value_or(shape.norm);
+  }
   // The file's own odd head size is a fault, unless only a part of the head turns.
   const bool may_be_odd = is_resized(arguments) || arguments.config_says("partial_rotary", side);
   if (!arguments.has("--positions") && arguments.config_says("rotary", side) &&
@@ -114,6 +134,66 @@ void take_block(Arguments& arguments, ModelConfig& config, Side side, Shape& sha
   if (!arguments.has("--qk-norm")) shape.qk_norm = published_qk_norm(config, side);
   if (!arguments.has("--biases") && arguments.config_says("no_biases", side))
     shape.biases = Biases::none;
+}
+
+/// Says how the block of --config differs from the simulated one, other than in its widths.
+void note_differences(Arguments& arguments, Side side, Simulation& s, Size size) {
+  ModelConfig& config = *arguments.config();
+  const Shape& simulated = s.shape;
+  std::vector<std::string> left_out;
+  const auto add_if = [&](bool is_so, const std::string& has, const std::string& instead) {
+    if (!is_so) return;
+    left_out.push_back(has);
+    s.caveats.push_back(fmt::format("the model has {}; the simulator runs {}.", has, instead));
+  };
+  const auto says = [&](const char* setting) { return arguments.config_says(setting, side); };
+
+  const std::int64_t experts = size_in(config, "experts", side).value_or(0);
+  add_if(experts > 1, fmt::format("{} experts", experts),
+         fmt::format("one dense feed-forward branch of width {}", simulated.ffn));
+  const bool rotates = simulated.positions == Positions::rotary;
+  add_if(!rotates && says("rotary"), "rotary positions", "attention without positions");
+  add_if(rotates && says("partial_rotary"), "rotary positions on a part of each head",
+         "them on the whole head");
+  add_if(rotates && says("rotary_skips_layers"), "rotary positions in only some layers",
+         "them in all");
+  // Random weights make the two pairings alike, and a vector's do not.
+  add_if(rotates && size == Size::small && says("rotary_pairs_neighbours"),
+         "rotary positions that pair neighbouring features", "pairs half a head apart");
+  add_if(says("other_logits"), "a scale, cap or bias of its own on the attention logits",
+         "plain q.k/sqrt(head size)");
+  add_if(simulated.norm == Norm::layernorm && says("bare_norms"), "norms without a shift or a gain",
+         "norms with both");
+  add_if(says("state_space"), "state-space or linear-attention layers",
+         "softmax attention for them");
+  add_if(says("latent_attention"), "low-rank latent attention",
+         "full query, key and value matrices");
+  add_if(says("windowed"), "a sliding attention window", "attention over the whole sequence");
+  add_if(has_values_of_another_size(config, side), "value heads of another size than its key heads",
+         "one size for both");
+  const std::int64_t group = heads_to_a_key(config, side);
+  const std::int64_t simulated_group = simulated.heads / simulated.key_value_heads();
+  add_if(group > 1 && (size == Size::real ? simulated_group != group : simulated_group == 1),
+         fmt::format("{} query heads to a key head", group), std::to_string(simulated_group));
+  const QkNorm qk_norm = published_qk_norm(config, side);
+  add_if(qk_norm != QkNorm::none && qk_norm != simulated.qk_norm, "--qk-norm " + name_of(qk_norm),
+         "--qk-norm " + name_of(simulated.qk_norm));
+  if (!arguments.has("--activation")) {
+    const auto branch = config.feed_forward(side);
+    if (branch) add_if(!branch->differs.empty(), branch->differs, name_of(simulated.activation));
+  }
+  const bool has_biases = simulated.biases == Biases::all;
+  const char* biases = has_biases ? "each with a bias" : "none with a bias";
+  add_if(has_biases && says("no_biases"), "matrices without biases", biases);
+  add_if(says("some_biases"), "biases on only some matrices", biases);
+  // Read for a single stack too: a vector's JSON lists the sizes among the config's keys.
+  const Shape last = read_real_shape(arguments, side);
+  const Shape first = read_real_shape(arguments, s.model.sides().front());
+  add_if(first != last,
+         fmt::format("an encoder of another shape (width {}, feed-forward {}, {} heads)",
+                     first.width, first.ffn, first.heads),
+         "the decoder's shape in both stacks");
+  if (!left_out.empty()) arguments.say("note", "not simulated: " + join(left_out, "; ") + '.');
 }
 
 /// The simulator gives both stacks the shape of the last.
@@ -126,22 +206,7 @@ void read_shape(Arguments& arguments, Simulation& s, Size size) {
     take_block(arguments, *config, side, s.shape);
   }
   s.shape.validate();
-  if (config == nullptr) return;
-  std::vector<Difference> all = differences(arguments, side, s.shape, size);
-  // Read for a single stack too: a vector's JSON lists the sizes among the config's keys.
-  const Shape last = read_real_shape(arguments, side);
-  if (s.model.arch() == Arch::encdec) {
-    if (const Shape encoder = read_real_shape(arguments, Side::encoder); encoder != last) {
-      all.push_back(
-          {fmt::format("an encoder of another shape (width {}, feed-forward {}, {} heads)",
-                       encoder.width, encoder.ffn, encoder.heads),
-           "the decoder's shape in both stacks"});
-    }
-  }
-  for (const auto& [has, instead] : all)
-    s.caveats.push_back(fmt::format("the model has {}; the simulator runs {}.", has, instead));
-  if (!all.empty())
-    arguments.say("note", "not simulated: " + join(all, "; ", &Difference::model_has) + '.');
+  if (config != nullptr) note_differences(arguments, side, s, size);
 }
 
 }  // namespace
