@@ -29,7 +29,7 @@ std::optional<double> read_similarity(const JsonField& point, std::string_view k
   const std::optional<JsonField> field = point.optional(key);
   if (!field) return std::nullopt;
   std::vector<double> values;
-  for (const JsonField& each : field->is_array() ? field->items() : std::vector{*field}) {
+  for (const JsonField& each : field->one_or_more()) {
     values.push_back(each.number());
     if (std::abs(values.back()) > 1.001) each.refuse("a cosine, from -1 to 1");
   }
@@ -38,11 +38,9 @@ std::optional<double> read_similarity(const JsonField& point, std::string_view k
 
 /// With no trials yet.
 Point read_size(const JsonField& field) {
-  const std::optional<JsonField> width = field.optional("width");
-  return {Model::decoder_only(field["layers"].whole(1, max_layers)),
-          {},
-          true,
-          width ? width->whole(1, max_ffn) : 0};
+  return {.model = Model::decoder_only(field["layers"].whole(1, max_layers)),
+          .trials = {},
+          .width = field.whole_at("width", 1, max_ffn).value_or(0)};
 }
 
 Point read_point(const JsonField& field, std::int64_t least_trials) {
@@ -59,39 +57,28 @@ Point read_point(const JsonField& field, std::int64_t least_trials) {
 }
 
 OutsideRates::Details read_details(const JsonField& field) {
-  const auto count = [&](std::string_view key,
-                         std::int64_t most = max_layers) -> std::optional<std::int64_t> {
-    const std::optional<JsonField> given = field.optional(key);
-    return given ? std::optional(given->whole(1, most)) : std::nullopt;
-  };
-  return {{{count("N"), count("M")}},
-          count("sublayers"),
+  return {{{field.whole_at("N", 1, max_layers), field.whole_at("M", 1, max_layers)}},
+          field.whole_at("sublayers", 1, max_layers),
           read_similarity(field, "encoder_token_similarity"),
-          count("parameters", std::int64_t{1} << 53)};
+          field.whole_at("parameters", 1, std::int64_t{1} << 53)};
 }
 
 Rung read_rung(const JsonField& field, const Point& point, const OutsideRates::Details& details) {
-  const auto number = [&](std::string_view key) {
-    const std::optional<JsonField> given = field.optional(key);
-    return given ? std::optional(given->number()) : std::nullopt;
-  };
   Rung rung{.point = point,
             .stacks = {{.token_similarity =
                             std::max(point.token_similarity(), details.encoder_token_similarity),
-                        .branch_share = number("branch_share")}},
-            .moved_share = number("moved_share"),
+                        .branch_share = field.number_at("branch_share")}},
+            .moved_share = field.number_at("moved_share"),
+            .gradient_is_cut = field.boolean_or("gradient_is_cut", false),
             .lacks_encoder_similarity = details.layers[Side::encoder] &&
                                         details.layers[Side::decoder] &&
                                         !details.encoder_token_similarity};
-  if (const auto is_cut = field.optional("gradient_is_cut"))
-    rung.gradient_is_cut = is_cut->boolean();
   if (const auto larger = field.optional("larger_step_trials")) {
     std::vector<double> logs;
     for (const JsonField& rate : larger->items()) logs.push_back(std::log(read_rate(rate)));
     if (!logs.empty()) rung.larger_step_rate = std::exp(mean(logs));
   }
-  if (const auto has_some = field.optional("has_unregistered_weights"))
-    rung.has_unregistered_weights = has_some->boolean();
+  rung.has_unregistered_weights = field.boolean_or("has_unregistered_weights", false);
   if (const auto kinds = field.optional("kinds")) {
     for (const auto& [name, rates] : kinds->members()) {
       for (const JsonField& rate : rates.items()) rung.kinds[name].push_back(read_rate(rate));
@@ -103,17 +90,13 @@ Rung read_rung(const JsonField& field, const Point& point, const OutsideRates::D
 }  // namespace
 
 OutsideRates read_outside_rates(const JsonField& document, bool with_verdict) {
-  const auto text_at = [&](std::string_view key, const std::string& otherwise) {
-    const std::optional<JsonField> field = document.optional(key);
-    return field ? field->text() : otherwise;
-  };
   const JsonField list = document["points"];
   if (!document.repeated_keys().empty()) {
     throw InputError(fmt::format("{} has the key {} twice in one object. Keep one.",
                                  document.place(), in_quotes(*document.repeated_keys().begin())));
   }
-  OutsideRates rates{.series = {{.scheme = {.name = text_at("name", "your model")}}, {}},
-                     .about = text_at("about", "")};
+  OutsideRates rates{.series = {{.scheme = {.name = document.text_or("name", "your model")}}, {}},
+                     .about = document.text_or("about", "")};
   std::map<std::pair<double, std::int64_t>, JsonField> by_size;
   const std::vector<JsonField> fields = list.items();
   for (const JsonField& field : fields) {

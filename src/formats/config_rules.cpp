@@ -30,7 +30,7 @@ bool meets(const ConfigKey& key, const JsonField& wanted) {
   const std::string& test = wanted.text();
   if (test == ">1")
     return value.is_array() ? value.items().size() > 1 : parse_real(value.line()).value_or(0) > 1;
-  const std::vector<JsonField> items = value.is_array() ? value.items() : std::vector{value};
+  const std::vector<JsonField> items = value.one_or_more();
   if (items.empty() || !items.front().is_text()) return false;
   const std::string text = fold_name(items.front().text());
   const std::vector<std::string_view> choices = split(test, '|');

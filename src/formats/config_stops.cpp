@@ -110,8 +110,7 @@ void ConfigRules::require_settled(std::string_view setting, Side side, bool is_g
       const auto has_one = [&](const Words& group) { return shares(names[index], group); };
       if (!std::all_of(groups.begin(), groups.end(), has_one) || has_one(exceptions)) continue;
       if (!allowed.empty() && std::ranges::any_of(names[index], is_foreign)) continue;
-      for (const JsonField& item :
-           key.value.is_array() ? key.value.items() : std::vector{key.value}) {
+      for (const JsonField& item : key.value.one_or_more()) {
         if (--patience > 0 && !is_suspect(item, row)) continue;
         stop(key,
              fmt::format("which deepnorm cannot read in an unknown family, and which may set {}",

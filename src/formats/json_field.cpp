@@ -124,6 +124,23 @@ const std::string& JsonField::text() const {
   return json_->get_ref<const std::string&>();
 }
 
+std::optional<double> JsonField::number_at(std::string_view key) const {
+  return optional(key) ? std::optional((*this)[key].number()) : std::nullopt;
+}
+
+std::optional<std::int64_t> JsonField::whole_at(std::string_view key, std::int64_t least,
+                                                std::int64_t most) const {
+  return optional(key) ? std::optional((*this)[key].whole(least, most)) : std::nullopt;
+}
+
+bool JsonField::boolean_or(std::string_view key, bool otherwise) const {
+  return optional(key) ? (*this)[key].boolean() : otherwise;
+}
+
+std::string JsonField::text_or(std::string_view key, const std::string& otherwise) const {
+  return optional(key) ? (*this)[key].text() : otherwise;
+}
+
 std::string JsonField::place() const {
   return document_->source + (path_.empty() ? "" : ": " + path_);
 }

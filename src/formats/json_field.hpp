@@ -56,6 +56,10 @@ class JsonField {
   /// A member, unless it is missing or null.
   [[nodiscard]] std::optional<JsonField> optional(std::string_view key) const;
   [[nodiscard]] std::vector<JsonField> items() const;
+  /// The same, where a single value stands for a list of one.
+  [[nodiscard]] std::vector<JsonField> one_or_more() const {
+    return is_array() ? items() : std::vector{*this};
+  }
   [[nodiscard]] std::vector<std::pair<std::string, JsonField>> members() const;
   /// Refuses any key but these, since it is most likely a typing mistake.
   void allow_only(const std::vector<std::string>& keys) const;
@@ -72,6 +76,14 @@ class JsonField {
   [[nodiscard]] Enum choice() const {
     return parse_name<Enum>(text(), place());
   }
+
+  /// A member's value, unless it is missing or null.
+  [[nodiscard]] std::optional<double> number_at(std::string_view key) const;
+  [[nodiscard]] std::optional<std::int64_t> whole_at(std::string_view key, std::int64_t least,
+                                                     std::int64_t most) const;
+  /// The same, or else `otherwise`.
+  [[nodiscard]] bool boolean_or(std::string_view key, bool otherwise) const;
+  [[nodiscard]] std::string text_or(std::string_view key, const std::string& otherwise) const;
 
   /// "'file.json': results[2].rate".
   [[nodiscard]] std::string place() const;

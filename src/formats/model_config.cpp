@@ -186,7 +186,7 @@ std::optional<std::int64_t> ModelConfig::expert_ffn(Side side) {
     if (!field) return std::nullopt;
     // Some families list a width for each layer.
     std::int64_t first = 0;
-    for (const JsonField& item : field->is_array() ? field->items() : std::vector{*field}) {
+    for (const JsonField& item : field->one_or_more()) {
       const std::int64_t own = item.whole(0, max_ffn);
       if (first == 0) first = own;
       if (own != first) assume("the experts differ in width, and the first is taken (--ffn).");

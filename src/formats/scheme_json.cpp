@@ -13,6 +13,7 @@
 namespace deepnorm {
 namespace {
 
+constexpr std::size_t max_scheme_file_bytes = 1'000'000;
 constexpr std::size_t max_lower_runs = 64;
 
 constexpr std::array<std::pair<const char*, double Rule::*>, 6> rule_keys{{
@@ -61,8 +62,8 @@ Rule rule_or(const JsonField& parent, std::string_view key, const Rule& fallback
 RunRule read_run(const JsonField& field) {
   field.allow_only({"sublayers", "share_of_layers", "norm", "alpha"});
   RunRule run{.norm_sites = read_norm_sites(field["norm"])};
-  if (const auto count = field.optional("sublayers")) run.sublayers = count->whole(0, max_layers);
-  if (const auto share = field.optional("share_of_layers")) run.share_of_layers = share->number();
+  run.sublayers = field.whole_at("sublayers", 0, max_layers).value_or(0);
+  run.share_of_layers = field.number_at("share_of_layers").value_or(0);
   if (field.has("alpha")) run.alpha = read_rule(field["alpha"]);
   return run;
 }
@@ -163,10 +164,8 @@ Json scheme_json(const Scheme& scheme) {
   if (has_inner_key) json["inner_norm"] = true;
   if (scheme.paper_rounding) json["paper_rounding"] = true;
   if (scheme.learning_rate != plain.learning_rate) {
-    Json& rates = json["lr"] = Json::object();
-    for (const Optimizer optimizer : every<Optimizer>()) {
-      rates[name_of(optimizer)] = rules_json(scheme.learning_rate[optimizer]);
-    }
+    for (const Optimizer optimizer : every<Optimizer>())
+      json["lr"][name_of(optimizer)] = rules_json(scheme.learning_rate[optimizer]);
   }
   if (scheme.adam_epsilon != plain.adam_epsilon) {
     json["adam_epsilon"] = rule_json(scheme.adam_epsilon);
@@ -198,15 +197,12 @@ Scheme read_scheme(const JsonField& document, const std::string& default_name) {
   scheme.adam_epsilon = rule_or(document, "adam_epsilon", {});
   scheme.gain = read_gains(document.optional("gain").value_or(parse_json("{}", "")),
                            rule_or(document, "beta", {}));
-  if (const auto field = document.optional("layer_power"))
-    scheme.gain_power_from_top = field->number();
-  if (const auto field = document.optional("inner_norm"); field && field->boolean()) {
+  scheme.gain_power_from_top = document.number_at("layer_power").value_or(0);
+  if (document.boolean_or("inner_norm", false)) {
     scheme.norm_sites.inner = true;
     for (RunRule& run : scheme.lower_runs) run.norm_sites.inner = true;
   }
-  if (const auto field = document.optional("paper_rounding")) {
-    scheme.paper_rounding = field->boolean();
-  }
+  scheme.paper_rounding = document.boolean_or("paper_rounding", false);
   if (const auto rates = document.optional("lr")) {
     rates->allow_only(names_of<Optimizer>());
     for (const auto& [optimizer, groups] : rates->members()) {

@@ -1,14 +1,11 @@
 #pragma once
 
-#include <cstddef>
 #include <string>
 
 #include "deepnorm/constants.hpp"
 #include "formats/json_field.hpp"
 
 namespace deepnorm {
-
-inline constexpr std::size_t max_scheme_file_bytes = 1'000'000;
 
 /// "post", "pre", or a list of sites.
 NormSites read_norm_sites(const JsonField& field);

@@ -177,37 +177,6 @@ Json fixed_json(const PerSide<std::optional<double>>& values) {
 
 Json base_json(const Recipe& recipe) { return recipe.base ? depths_json(*recipe.base) : Json(); }
 
-}  // namespace
-
-Json recipe_json(const Recipe& recipe) {
-  return {{"scheme", recipe.scheme.name},
-          {"definition", is_built_in(recipe.scheme) ? Json() : scheme_json(recipe.scheme)},
-          {"exact", recipe.exact},
-          {"alpha", fixed_json(recipe.alpha)},
-          {"beta", fixed_json(recipe.beta)},
-          {"base_layers", base_json(recipe)},
-          {"base_width", recipe.base_width}};
-}
-
-Recipe read_saved_recipe(const JsonField& field, const Model& model) {
-  const std::string name = field["scheme"].text();
-  const std::optional<JsonField> definition = field.optional("definition");
-  Recipe recipe{.scheme = definition ? read_scheme(*definition, name) : scheme_named(name),
-                .exact = field["exact"].boolean()};
-  for (const Side side : both_sides) {
-    if (const auto alpha = field["alpha"].optional(name_of(side))) {
-      recipe.alpha[side] = alpha->number();
-    }
-    if (const auto beta = field["beta"].optional(name_of(side))) recipe.beta[side] = beta->number();
-  }
-  if (const auto base = field.optional("base_layers")) recipe.base = read_depths(*base, model);
-  if (const auto width = field.optional("base_width"))
-    recipe.base_width = width->whole(1, max_width);
-  return recipe;
-}
-
-namespace {
-
 void save_recipes(const std::vector<Recipe>& recipes, Json& json) {
   const Recipe& first = recipes.front();
   json.update({{"scheme", first.scheme.name},
@@ -254,6 +223,30 @@ void reproduce_recipes(const std::vector<Recipe>& recipes, const Model& model, S
 }
 
 }  // namespace
+
+Json recipe_json(const Recipe& recipe) {
+  return {{"scheme", recipe.scheme.name},
+          {"definition", is_built_in(recipe.scheme) ? Json() : scheme_json(recipe.scheme)},
+          {"exact", recipe.exact},
+          {"alpha", fixed_json(recipe.alpha)},
+          {"beta", fixed_json(recipe.beta)},
+          {"base_layers", base_json(recipe)},
+          {"base_width", recipe.base_width}};
+}
+
+Recipe read_saved_recipe(const JsonField& field, const Model& model) {
+  const std::string name = field["scheme"].text();
+  const std::optional<JsonField> definition = field.optional("definition");
+  Recipe recipe{.scheme = definition ? read_scheme(*definition, name) : scheme_named(name),
+                .exact = field["exact"].boolean()};
+  for (const Side side : both_sides) {
+    recipe.alpha[side] = field["alpha"].number_at(name_of(side));
+    recipe.beta[side] = field["beta"].number_at(name_of(side));
+  }
+  if (const auto base = field.optional("base_layers")) recipe.base = read_depths(*base, model);
+  recipe.base_width = field.whole_at("base_width", 1, max_width);
+  return recipe;
+}
 
 Table recipe_settings(Recipe& recipe, const Model& model, Rates rates) {
   const auto read = [&, rates](Arguments& given) { recipe = read_recipe(given, model, rates); };

@@ -49,7 +49,7 @@ Figure figure_of(const JsonField& document) {
   Figure figure = is_sweep      ? sweep_figure(document, sweep)
                   : is_training ? training_figure(document, training)
                                 : ladder_figure(document, probe);
-  if (const auto partial = document.optional("partial"); partial && partial->boolean()) {
+  if (document.boolean_or("partial", false)) {
     figure.answer = "Partial: the run was interrupted.";
     for (Plot& plot : figure.plots) plot.title += " (partial)";
   }

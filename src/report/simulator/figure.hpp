@@ -48,20 +48,13 @@ std::string page_html(const std::vector<Figure>& figures);
 
 /// A number, or NaN if it is null or missing.
 inline double number_at(const JsonField& parent, std::string_view key) {
-  const std::optional<JsonField> field = parent.optional(key);
-  return field ? field->number() : no_value;
+  return parent.number_at(key).value_or(no_value);
 }
 
 /// A list's items, or none if it is null or missing.
 inline std::vector<JsonField> items_at(const JsonField& parent, std::string_view key) {
   const std::optional<JsonField> field = parent.optional(key);
   return field ? field->items() : std::vector<JsonField>{};
-}
-
-/// A point's width, or 0 if it has none.
-inline std::int64_t width_at(const JsonField& point) {
-  const std::optional<JsonField> field = point.optional("width");
-  return field ? field->whole(1, max_ffn) : 0;
 }
 
 /// Three digits, or a dash.

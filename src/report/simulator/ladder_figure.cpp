@@ -52,18 +52,10 @@ std::vector<Point> sizes_in(const JsonField& result, const Simulation* simulatio
     const Model model = simulation != nullptr
                             ? read_depths(point, simulation->model)
                             : Model::decoder_only(point["layers"].whole(1, max_layers));
-    const auto in_fit = point.optional("in_fit");
-    sizes.push_back({model, {}, !in_fit || in_fit->boolean(), width_at(point)});
+    const std::int64_t width = point.whole_at("width", 1, max_ffn).value_or(0);
+    sizes.push_back({model, {}, point.boolean_or("in_fit", true), width});
   }
   return sizes;
-}
-
-void add_kinds(const JsonField& result, const std::string& name, std::vector<Row>& rows) {
-  for (const JsonField& kind : items_at(result, "kinds")) {
-    const std::optional<JsonField> verdict = kind.optional("verdict");
-    rows.push_back({name, kind["name"].text(), cell_text(number_at(kind, "slope")),
-                    cell_text(number_at(kind, "lr_multiplier")), verdict ? verdict->text() : "-"});
-  }
 }
 
 /// Without a simulation, the rates are from elsewhere.
@@ -106,7 +98,10 @@ Figure rates_figure(const JsonField& document, const Simulation* simulation,
           static_cast<double>(std::max<std::size_t>(1, items_at(point, "trials").size()));
       if (rate > 0 && own.in_fit) fitted.push_back({x, own.size(), rate, trials});
     }
-    add_kinds(result, name, kinds);
+    for (const JsonField& kind : items_at(result, "kinds")) {
+      kinds.push_back({name, kind["name"].text(), cell_text(number_at(kind, "slope")),
+                       cell_text(number_at(kind, "lr_multiplier")), kind.text_or("verdict", "-")});
+    }
     if (const auto note = result.optional("note"))
       figure.notes.push_back(name + ": " + note->text());
     const std::optional<JsonField> verdict = result.optional("verdict");

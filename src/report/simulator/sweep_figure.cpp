@@ -30,11 +30,10 @@ std::vector<PlotPoint> curve_of(const JsonField& point, double ceiling) {
 }
 
 std::string saved_rate(const JsonField& point, const std::string& key) {
-  const std::optional<JsonField> rate = point.optional(key + "_lr");
-  const std::optional<JsonField> at_edge = point.optional(key + "_at_edge");
-  return rate ? fmt::format("{:g}{}", rate->number(),
-                            at_edge && at_edge->boolean() ? ", at the grid's edge" : "")
-              : "none";
+  const std::optional<double> rate = point.number_at(key + "_lr");
+  if (!rate) return "none";
+  return fmt::format("{:g}{}", *rate,
+                     point.boolean_or(key + "_at_edge", false) ? ", at the grid's edge" : "");
 }
 
 }  // namespace
@@ -47,7 +46,9 @@ Figure sweep_figure(const JsonField& document, const SweepSettings& settings) {
   const Yardstick yardstick = yardstick_of(read_text_facts(document));
   const double chance = yardstick.chance;
   const bool has_widths = !settings.widths.empty();
-  const std::string width = has_widths ? "" : fmt::format(", width {}", simulation.shape.width);
+  const std::string subtitle = fmt::format(
+      "{}{}; {}", arch, has_widths ? "" : fmt::format(", width {}", simulation.shape.width),
+      schedule_text(training));
   Figure figure{
       .title = "sweep: " + arch, .notes = {task_note(training, document)}, .is_grid = true};
   if (settings.trials > 1)
@@ -57,25 +58,26 @@ Figure sweep_figure(const JsonField& document, const SweepSettings& settings) {
       {"scheme", size_heading(has_widths), "best lr", "its loss", "highest workable lr"}};
   for (const JsonField& result : document["results"].items()) {
     const std::string name = scheme_label(simulation, figure.plots.size(), result["scheme"].text());
-    Plot& plot = figure.plots.emplace_back(
-        Plot{.title = name,
-             .subtitle = fmt::format("{}{}; {}", arch, width, schedule_text(training)),
-             .x_label = "learning rate",
-             .y_label = training.text ? "held-out loss" : "final loss",
-             .x_is_log = true,
-             .level = chance,
-             .level_label = training.text ? "byte frequencies" : "chance",
-             .y_is_log = !training.text,
-             .gap_label = "off the top"});
+    Plot& plot =
+        figure.plots.emplace_back(Plot{.title = name,
+                                       .subtitle = subtitle,
+                                       .x_label = "learning rate",
+                                       .y_label = training.text ? "held-out loss" : "final loss",
+                                       .x_is_log = true,
+                                       .level = chance,
+                                       .level_label = training.text ? "byte frequencies" : "chance",
+                                       .y_is_log = !training.text,
+                                       .gap_label = "off the top"});
     for (const JsonField& point : items_at(result, "points")) {
       const Model model = read_depths(point, simulation.model);
+      const std::int64_t width = point.whole_at("width", 1, max_ffn).value_or(0);
       const std::string size =
-          layers_text(model) + (has_widths ? fmt::format(", width {}", width_at(point)) : "");
+          layers_text(model) + (has_widths ? fmt::format(", width {}", width) : "");
       if (figure.plots.size() == 1) best.push_back(size + ": " + saved_rate(point, "best"));
       plot.lines.push_back({size + ": best lr " + saved_rate(point, "best"),
                             curve_of(point, std::max(1.25 * chance, chance + 0.5))});
       rows.push_back(
-          {name, size_text(model, width_at(point), has_widths), saved_rate(point, "best"),
+          {name, size_text(model, width, has_widths), saved_rate(point, "best"),
            cell_text(number_at(point, "best_loss")),
            can_show_stall(training, yardstick) ? saved_rate(point, "highest") : "not known"});
     }

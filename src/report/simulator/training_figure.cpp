@@ -77,11 +77,9 @@ Figure training_figure(const JsonField& document, const TrainingSettings& settin
   }
   std::vector<Row> rows{{"scheme", "first update", "final loss", "diagnosis"}};
   for (const JsonField& result : document["results"].items()) {
-    const std::optional<JsonField> stated = result.optional("diagnosis");
-    std::string diagnosis = stated ? stated->text() : "no diagnosis";
-    if (const auto step = result.optional("diverged_at")) {
-      diagnosis += fmt::format(" at step {}", step->whole(1, max_steps));
-    }
+    std::string diagnosis = result.text_or("diagnosis", "no diagnosis");
+    if (const auto step = result.whole_at("diverged_at", 1, max_steps))
+      diagnosis += fmt::format(" at step {}", *step);
     const std::string name =
         scheme_label(settings.simulation, rows.size() - 1, result["scheme"].text());
     rows.push_back({name, cell_text(number_at(result, "first_update")),
