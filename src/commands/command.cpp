@@ -16,9 +16,8 @@ std::vector<std::string> warn_about(Arguments& arguments, const Model& model, co
       const std::optional<NormSites> sites = if_readable([&] { return config->norm_sites(side); });
       return sites && sites->output && scales_branch_weights(constants[side]);
     };
-    const std::vector<Side> sides = model.sides();
     // A scheme with that norm has a warning of its own.
-    if (!recipe.scheme.norm_sites.output && std::any_of(sides.begin(), sides.end(), cancels_beta)) {
+    if (!recipe.scheme.norm_sites.output && std::ranges::any_of(model.sides(), cancels_beta)) {
       more.push_back(
           "as published, this model has a norm on a branch's output, which cancels beta. " +
           recipe.scheme.name + "'s numbers hold only once those norms are removed.");

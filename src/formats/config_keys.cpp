@@ -78,32 +78,29 @@ ConfigKey ConfigKeys::shortened(const ConfigKey& key) const {
   return {key.path.substr(section_.size() + 1), key.value};
 }
 
-void ConfigKeys::collect(const std::string& scope, const std::string& path,
-                         std::vector<ConfigKey>& found) const {
-  // NeoX writes num-layers too, and Megatron --num-layers.
-  std::string hyphens = path;
-  std::replace(hyphens.begin(), hyphens.end(), '_', '-');
-  std::vector<std::string> forms{path, "--" + hyphens};
-  if (hyphens != path) forms.push_back(hyphens);
-  for (std::string& form : forms) {
-    if (!scope.empty()) form.insert(0, scope + '.');
-    if (const auto value = at_path(document_, form)) found.push_back({form, *value});
-  }
-}
-
 std::vector<ConfigKey> ConfigKeys::in_scope(const std::string& scope,
                                             const std::vector<std::string>& names,
                                             std::optional<Side> side) const {
   std::vector<ConfigKey> found;
+  const auto collect = [&](const std::string& path) {
+    // NeoX writes num-layers too, and Megatron --num-layers.
+    std::string hyphens = path;
+    std::replace(hyphens.begin(), hyphens.end(), '_', '-');
+    std::vector<std::string> forms{path, "--" + hyphens};
+    if (hyphens != path) forms.push_back(hyphens);
+    for (std::string& form : forms) {
+      if (!scope.empty()) form.insert(0, scope + '.');
+      if (const auto value = at_path(document_, form)) found.push_back({form, *value});
+    }
+  };
   const std::string stack = side ? name_of(*side) : "";
   for (const std::string& name : names) {
     if (!side) {
-      collect(scope, name, found);
+      collect(name);
       continue;
     }
-    for (const char joint : {'_', '.'})
-      collect(scope, fmt::format("{}{}{}", stack, joint, name), found);
-    if (name.starts_with("num_")) collect(scope, "num_" + stack + name.substr(3), found);
+    for (const char joint : {'_', '.'}) collect(fmt::format("{}{}{}", stack, joint, name));
+    if (name.starts_with("num_")) collect("num_" + stack + name.substr(3));
   }
   return found;
 }
@@ -117,8 +114,7 @@ std::vector<ConfigKey> ConfigKeys::named(const std::vector<std::string>& names,
   if (!found.empty()) return found;
   found = in_scope("", names, side);
   std::erase_if(found, [&](const ConfigKey& key) {
-    return !outer_keys_.empty() &&
-           std::count(outer_keys_.begin(), outer_keys_.end(), key.path) == 0;
+    return !outer_keys_.empty() && std::ranges::count(outer_keys_, key.path) == 0;
   });
   return found;
 }

@@ -49,9 +49,6 @@ class ConfigKeys {
       const std::function<bool(std::string_view)>& is_wanted) const;
 
  private:
-  /// Adds the keys at `path` under the key `scope`.
-  void collect(const std::string& scope, const std::string& path,
-               std::vector<ConfigKey>& found) const;
   [[nodiscard]] std::vector<ConfigKey> in_scope(const std::string& scope,
                                                 const std::vector<std::string>& names,
                                                 std::optional<Side> side) const;

@@ -14,10 +14,7 @@ namespace deepnorm {
 namespace {
 
 bool lists_family(const JsonField& rule, const std::string& family) {
-  const std::optional<JsonField> types = rule.optional("types");
-  if (!types) return false;
-  const std::vector<std::string_view> names = split(types->text(), ' ');
-  return std::count(names.begin(), names.end(), family) > 0;
+  return rule.optional("types") && std::ranges::count(split(rule["types"].text(), ' '), family) > 0;
 }
 
 bool meets(const ConfigKey& key, const JsonField& wanted) {
@@ -33,8 +30,7 @@ bool meets(const ConfigKey& key, const JsonField& wanted) {
   const std::vector<JsonField> items = value.one_or_more();
   if (items.empty() || !items.front().is_text()) return false;
   const std::string text = fold_name(items.front().text());
-  const std::vector<std::string_view> choices = split(test, '|');
-  return std::any_of(choices.begin(), choices.end(), [&](std::string_view choice) {
+  return std::ranges::any_of(split(test, '|'), [&](std::string_view choice) {
     return choice.starts_with('~') ? text.ends_with(fold_name(choice.substr(1)))
                                    : text == fold_name(choice);
   });
@@ -60,8 +56,7 @@ ConfigRules::ConfigRules(const JsonField& document)
 }
 
 void ConfigRules::use(const ConfigKey& key) {
-  const auto is_it = [&](const ConfigKey& other) { return other.path == key.path; };
-  if (std::none_of(used_.begin(), used_.end(), is_it)) used_.push_back(key);
+  if (std::ranges::count(used_, key.path, &ConfigKey::path) == 0) used_.push_back(key);
 }
 
 std::optional<std::vector<ConfigKey>> ConfigRules::fit(const JsonField& rule,
@@ -103,10 +98,9 @@ void ConfigRules::note_contradiction(std::string_view setting, std::optional<Sid
     family_spoke = family_spoke || rule.has("types");
     if (rule[setting].line() == reading.value.line()) continue;
     for (const ConfigKey& key : *evidence) use(key);
-    const std::string sentence =
-        fmt::format("{} and {} contradict each other on {}. The first is followed.",
-                    witness(reading.evidence), witness(*evidence), subject->text());
-    add_once(contradictions_, sentence);
+    add_once(contradictions_,
+             fmt::format("{} and {} contradict each other on {}. The first is followed.",
+                         witness(reading.evidence), witness(*evidence), subject->text()));
     return;
   }
 }

@@ -53,9 +53,8 @@ bool is_suspect(const JsonField& value, const JsonField& row) {
   if (row.has("value")) return shares(words, listed(row["value"]));
   if (!row.has("plain")) return true;
   const Words plain = listed(row["plain"]);
-  return value.is_text() && std::any_of(words.begin(), words.end(), [&](const std::string& word) {
-           return !shares({word}, plain);
-         });
+  const auto is_foreign = [&](const std::string& word) { return !shares({word}, plain); };
+  return value.is_text() && std::ranges::any_of(words, is_foreign);
 }
 
 }  // namespace

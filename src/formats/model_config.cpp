@@ -12,18 +12,6 @@
 #include "support/text.hpp"
 
 namespace deepnorm {
-namespace {
-
-std::string pattern_flag(Arch arch, Side side) {
-  return arch == Arch::encdec ? fmt::format("--{}-pattern", name_of(side)) : "--pattern";
-}
-
-double ffn_factor(const JsonField& field) {
-  if (field.number() <= 0 || field.number() > 1024) field.refuse("above 0 and at most 1024");
-  return field.number();
-}
-
-}  // namespace
 
 ModelConfig::ModelConfig(const std::string& path)
     : path_(config_in(path)), rules_(read_config_file(path_)) {
@@ -48,11 +36,12 @@ std::vector<std::string> ModelConfig::assumptions() const {
 
 std::string ModelConfig::source() const { return in_quotes(path_); }
 
-void ModelConfig::assume(const std::string& sentence) { add_once(assumptions_, sentence); }
+void ModelConfig::assume(const std::string& sentence) {
+  if (!sentence.empty()) add_once(assumptions_, sentence);
+}
 
 void ModelConfig::assume_default(std::string_view name, std::string_view value) {
-  const std::string words = fmt::format("--{} (taken as {})", name, value);
-  add_once(defaults_, words);
+  add_once(defaults_, fmt::format("--{} (taken as {})", name, value));
 }
 
 void ModelConfig::refuse_no_depth(const std::string& remedy) const {
@@ -68,16 +57,13 @@ Arch ModelConfig::arch() {
   const bool decoder = rules_.has_key("layers", Side::decoder);
   if (encoder && decoder) return Arch::encdec;
   if (rules_.has_key("layers", {})) {
+    const std::string& family = rules_.family();
     throw InputError(fmt::format(
         "{} does not say whether the model is an encoder, a decoder or both{}. Give --arch.",
-        source(),
-        rules_.family().empty()
-            ? ""
-            : ", and the family " + in_quotes(rules_.family()) + " is unknown"));
+        source(), family.empty() ? "" : ", and the family " + in_quotes(family) + " is unknown"));
   }
-  if (!encoder && !decoder) {
+  if (!encoder && !decoder)
     refuse_no_depth("Give the model's own config.json, or --arch and --layers");
-  }
   return encoder ? Arch::encoder : Arch::decoder;
 }
 
@@ -123,7 +109,8 @@ std::int64_t ModelConfig::layers(Arch arch, Side side) {
 }
 
 Pattern ModelConfig::pattern(Arch arch, Side side) {
-  const std::string flag = pattern_flag(arch, side);
+  const std::string flag =
+      arch == Arch::encdec ? fmt::format("--{}-pattern", name_of(side)) : "--pattern";
   if (says("irregular", side)) {
     throw InputError(fmt::format(
         "{} is of a model whose layers differ in ways that its keys do not settle. Count one "
@@ -136,7 +123,7 @@ Pattern ModelConfig::pattern(Arch arch, Side side) {
         "-M, or --pattern.",
         source()));
   }
-  if (const std::string doubt = word("pattern_doubt", side, flag); !doubt.empty()) assume(doubt);
+  assume(word("pattern_doubt", side, flag));
   Pattern paper = paper_pattern(arch, side);
   return settled_by(flag, [&] {
     if (arch == Arch::encdec && side == Side::decoder) {
@@ -166,9 +153,7 @@ Pattern ModelConfig::pattern(Arch arch, Side side) {
 
 std::optional<std::int64_t> ModelConfig::size(std::string_view setting, Side side,
                                               std::string_view flag) {
-  if (const std::string doubt = setting == "heads" ? word("attention_doubt", side, flag) : "";
-      !doubt.empty())
-    assume(doubt);
+  if (setting == "heads") assume(word("attention_doubt", side, flag));
   return settled_by(flag, [&]() -> std::optional<std::int64_t> {
     const std::optional<JsonField> field = rules_.find(setting, side);
     // A ratio may still give the feed-forward width.
@@ -197,7 +182,8 @@ std::optional<std::int64_t> ModelConfig::expert_ffn(Side side) {
 
 std::int64_t ModelConfig::ffn_from_width(Side side, std::int64_t width) {
   const auto times = [](const JsonField& factor, std::int64_t count) {
-    return static_cast<std::int64_t>(ffn_factor(factor) * static_cast<double>(count));
+    if (factor.number() <= 0 || factor.number() > 1024) factor.refuse("above 0 and at most 1024");
+    return static_cast<std::int64_t>(factor.number() * static_cast<double>(count));
   };
   if (const auto ratio = rules_.find("ffn_ratio", side)) return times(*ratio, width);
   // A gated branch with the parameters of a plain one: Meta rounds up, and Megatron down.
@@ -215,7 +201,7 @@ std::int64_t ModelConfig::ffn_from_width(Side side, std::int64_t width) {
 }
 
 std::int64_t ModelConfig::ffn(Side side, std::int64_t width) {
-  if (const std::string doubt = word("ffn_doubt", side, "--ffn"); !doubt.empty()) assume(doubt);
+  assume(word("ffn_doubt", side, "--ffn"));
   if (const std::optional<std::int64_t> expert = expert_ffn(side)) {
     settled_by("--ffn", [&] { rules_.require_settled("ffn", side, true); });
     const auto dense = if_readable([&] { return size("ffn", side, ""); });

@@ -27,6 +27,7 @@ class ModelConfig {
   /// A sentence for each answer so far that the file did not settle, or gave in two ways.
   [[nodiscard]] std::vector<std::string> assumptions() const;
 
+  /// Ignores an empty sentence.
   void assume(const std::string& sentence);
   /// Records that no key stands for the flag --`name`, so that `value` is used.
   void assume_default(std::string_view name, std::string_view value);

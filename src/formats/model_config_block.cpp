@@ -111,8 +111,7 @@ std::vector<ModelConfig::Stated> ModelConfig::stated(std::string_view constant, 
                                                      std::int64_t layers) {
   std::vector<Stated> values;
   const auto add = [&](double value, const std::string& origin) {
-    const auto is_it = [&](const Stated& other) { return other.value == value; };
-    if (std::none_of(values.begin(), values.end(), is_it)) values.push_back({value, origin});
+    if (std::ranges::count(values, value, &Stated::value) == 0) values.push_back({value, origin});
   };
   settled_by(fmt::format("--{}", constant), [&] {
     for (const ConfigKey& key : rules_.find_all(constant, side))

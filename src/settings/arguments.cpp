@@ -129,8 +129,7 @@ void Arguments::will_write(const std::string& path, OutputKind kind, bool also_p
 }
 
 void Arguments::say(const std::string& kind, const std::string& text) {
-  const auto is_it = [&](const Message& said) { return said.text == text; };
-  if (std::none_of(messages_.begin(), messages_.end(), is_it)) messages_.push_back({kind, text});
+  if (std::ranges::count(messages_, text, &Message::text) == 0) messages_.push_back({kind, text});
 }
 
 const std::vector<Message>& Arguments::send_messages() {

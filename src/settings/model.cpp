@@ -81,7 +81,7 @@ Model read_model(Arguments& arguments) {
     const auto depths = given(arguments, "--depths", list_of(layer_count()));
     if (!depths || arguments.has("--encoder-layers") || arguments.has("--decoder-layers"))
       refuse_missing_depth(arch, side);
-    return *std::max_element(depths->begin(), depths->end());
+    return *std::ranges::max_element(*depths);
   };
   return read_stacks(arguments, arch, layers_of, [&](Side side) {
     return config != nullptr ? config->pattern(arch, side) : paper_pattern(arch, side);

@@ -113,8 +113,7 @@ std::vector<Flag> recipe_flags() {
           {"--base-layers", "L|N,M",
            "The depth at which your learning rate is known to work with the same scheme. Scales "
            "each group's learning rate so that a step moves the model as far as it does there. In "
-           "completep and depth-mup, it also "
-           "sets the depth at which the branch multiplier is 1."},
+           "completep and depth-mup, it also sets the depth at which the branch multiplier is 1."},
           {"--base-width", "D",
            "The width at which your learning rate is known to work. Scales the learning rates from "
            "there."},
@@ -146,10 +145,8 @@ void add_compared(Arguments& arguments, std::vector<Recipe>& recipes, const std:
     if (std::find(seen.begin(), seen.end(), recipe) != seen.end()) continue;
     seen.push_back(recipe);
     // Results are told apart by their names.
-    const auto has_its_name = [&](const Recipe& other) {
-      return other.scheme.name == recipe.scheme.name;
-    };
-    if (std::any_of(recipes.begin(), recipes.end(), has_its_name)) {
+    const auto name_in = [](const Recipe& each) { return each.scheme.name; };
+    if (std::ranges::count(recipes, recipe.scheme.name, name_in) > 0) {
       recipe.scheme.name += recipe.scheme == first.scheme && first.has_fixed_constants()
                                 ? " (derived)"
                                 : fmt::format(" ({})", seen.size());
@@ -257,10 +254,9 @@ Table recipe_settings(Recipe& recipe, const Model& model, Rates rates) {
 Table recipes_settings(Simulation& s, bool is_verification) {
   const auto read = [&s, is_verification](Arguments& arguments) {
     s.recipes = {read_recipe(arguments, s.model, Rates::used)};
-    add_compared(arguments, s.recipes,
-                 arguments.has("--compare") || !is_verification
-                     ? arguments.text("--compare").value_or("none")
-                     : usual_schemes(arguments, s.model));
+    if (const auto list = arguments.text("--compare"))
+      return add_compared(arguments, s.recipes, *list);
+    if (is_verification) add_compared(arguments, s.recipes, usual_schemes(arguments, s.model));
   };
   Setting all{.flags = recipe_flags(),
               .read = read,

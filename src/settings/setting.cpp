@@ -57,9 +57,7 @@ Table operator+(Table first, Table more) {
 Table Table::without(const std::vector<std::string>& names) const {
   Table table = *this;
   for (Setting& setting : table.settings) {
-    std::erase_if(setting.flags, [&](const Flag& flag) {
-      return std::count(names.begin(), names.end(), flag.name) > 0;
-    });
+    std::erase_if(setting.flags, [&](const Flag& f) { return std::ranges::count(names, f.name); });
   }
   return table;
 }

@@ -188,7 +188,8 @@ void note_differences(Arguments& arguments, Side side, Simulation& s, Size size)
   add_if(says("some_biases"), "biases on only some matrices", biases);
   // Read for a single stack too: a vector's JSON lists the sizes among the config's keys.
   const Shape last = read_real_shape(arguments, side);
-  const Shape first = read_real_shape(arguments, s.model.sides().front());
+  const Shape first =
+      s.model.arch() == Arch::encdec ? read_real_shape(arguments, Side::encoder) : last;
   add_if(first != last,
          fmt::format("an encoder of another shape (width {}, feed-forward {}, {} heads)",
                      first.width, first.ffn, first.heads),

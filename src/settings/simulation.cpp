@@ -132,14 +132,12 @@ Table batch_settings(Simulation& s) {
 }
 
 Table execution_settings(Execution& e) {
-  const Kind<int> threads{"N", [](std::string_view text, const std::string& flag) {
-                            return static_cast<int>(whole("", 1, max_threads).parse(text, flag));
-                          }};
   return section(
       "Machine",
       {setting("backend", e.backend, choice<BackendKind>(), "Default: auto, which is simd."),
        setting("precision", e.precision, choice<Precision>(), "Only reference has float64."),
-       option("--threads", e.threads, threads, "Default: the cores that this process may use."),
+       option("--threads", e.threads, whole("N", 1, max_threads),
+              "Default: the cores that this process may use."),
        option("--max-memory", e.max_memory, Kind<double>{"SIZE", parse_memory},
               "Such as 2G or 512M. Default: 70% of what is free.")});
 }
