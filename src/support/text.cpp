@@ -1,6 +1,7 @@
 #include "support/text.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <cctype>
@@ -44,12 +45,7 @@ std::vector<std::string_view> split(std::string_view text, char separator) {
 }
 
 std::string join(const std::vector<std::string>& pieces, std::string_view separator) {
-  std::string text;
-  for (const std::string& piece : pieces) {
-    if (&piece != &pieces.front()) text += separator;
-    text += piece;
-  }
-  return text;
+  return fmt::format("{}", fmt::join(pieces, separator));
 }
 
 std::string fold_name(std::string_view name) {

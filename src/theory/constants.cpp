@@ -180,13 +180,11 @@ double reach_of(const StackConstants& constants, Group group, Optimizer optimize
 
 void require_base(const Model& model, const Recipe& recipe) {
   if (!takes_base_depth(recipe.scheme)) {
-    throw InputError(
-        fmt::format("{} has no rule for {}: it needs LN(alpha * x + f(x)) in every sublayer, plain "
-                    "Pre-LN, or a "
-                    "scheme's own learning rates.\n"
-                    "For a pre-norm model, use --scheme own, completep or depth-mup; for a "
-                    "post-norm one, deepnorm.",
-                    recipe.base ? "--base-layers" : "--base-width", recipe.scheme.name));
+    throw InputError(fmt::format(
+        "{} has no rule for {}: it needs LN(alpha * x + f(x)) in every sublayer, plain Pre-LN, or "
+        "a scheme's own learning rates.\nFor a pre-norm model, use --scheme own, completep or "
+        "depth-mup; for a post-norm one, deepnorm.",
+        recipe.base ? "--base-layers" : "--base-width", recipe.scheme.name));
   }
   if (!recipe.base) return;
   if (recipe.has_fixed_constants() && !has_relative_depth(recipe.scheme)) {
@@ -232,7 +230,7 @@ void hold_decay(const Scheme& scheme, StackConstants& own) {
 }
 
 void require_finite(const StackConstants& constants, const Recipe& recipe, Side side) {
-  const auto require = [&](double value, const std::string& what, bool may_be_zero) {
+  const auto require = [&](double value, const std::string& what, bool may_be_zero = false) {
     if (std::isfinite(value) && (value > 0 || (may_be_zero && value == 0))) return;
     throw InputError(fmt::format(
         "{} makes the {}'s {} {} at K = {}. It must be positive and finite: change the constants "
@@ -241,11 +239,11 @@ void require_finite(const StackConstants& constants, const Recipe& recipe, Side 
   };
   for (const Run& run : constants.runs) {
     for (const double l : {1.0, static_cast<double>(constants.layers)}) {
-      require(run.alpha * std::pow(l, run.layer_number_powers.alpha), "alpha", false);
+      require(run.alpha * std::pow(l, run.layer_number_powers.alpha), "alpha");
       require(run.branch_multiplier * std::pow(l, run.layer_number_powers.branch),
-              "branch multiplier", false);
-      require(run.input_multiplier * std::pow(l, run.layer_number_powers.input), "input multiplier",
-              false);
+              "branch multiplier");
+      require(run.input_multiplier * std::pow(l, run.layer_number_powers.input),
+              "input multiplier");
     }
   }
   for (const Role role : every<Role>()) {
@@ -253,7 +251,7 @@ void require_finite(const StackConstants& constants, const Recipe& recipe, Side 
       require(constants.gain_at(role, layer), name_of(role) + " gain", true);
   }
   for (const Group group : every<Group>()) {
-    require(constants.adam_epsilon[group], "Adam epsilon", false);
+    require(constants.adam_epsilon[group], "Adam epsilon");
     for (const auto& multipliers : constants.lr_multiplier.values) {
       require(multipliers[group], "learning-rate multiplier", true);
     }
@@ -263,8 +261,7 @@ void require_finite(const StackConstants& constants, const Recipe& recipe, Side 
 }  // namespace
 
 bool Recipe::has_fixed_constants() const {
-  return std::any_of(both_sides.begin(), both_sides.end(),
-                     [this](Side side) { return alpha[side] || beta[side]; });
+  return std::ranges::any_of(both_sides, [this](Side side) { return alpha[side] || beta[side]; });
 }
 
 double StackConstants::gain_at(Role role, std::int64_t layer) const {
@@ -283,13 +280,13 @@ Constants derive(const Model& model, const Recipe& recipe) {
   }
   if (holds_reach(recipe)) hold_reach_at_base(model, recipe, constants);
   for (const Side side : model.sides()) {
-    add_lower_runs(recipe, side, model.stack(side), *constants.stacks[side]);
-    if (recipe.base && takes_own_rule(recipe))
-      slow_branch_ends(recipe.base->stack(side), *constants.stacks[side]);
-    hold_decay(recipe.scheme, *constants.stacks[side]);
-    require_finite(constants[side], recipe, side);
-    constants.stacks[side]->alpha = constants[side].top().alpha;
-    constants.stacks[side]->bound = sgd_bound(model.stack(side), constants[side]);
+    StackConstants& own = *constants.stacks[side];
+    add_lower_runs(recipe, side, model.stack(side), own);
+    if (recipe.base && takes_own_rule(recipe)) slow_branch_ends(recipe.base->stack(side), own);
+    hold_decay(recipe.scheme, own);
+    require_finite(own, recipe, side);
+    own.alpha = own.top().alpha;
+    own.bound = sgd_bound(model.stack(side), own);
   }
   return constants;
 }

@@ -20,9 +20,8 @@ inline bool bound_covers(const Scheme& scheme) {
 }
 
 inline bool has_inner_norm_throughout(const Scheme& scheme) {
-  return scheme.norm_sites.inner &&
-         std::all_of(scheme.lower_runs.begin(), scheme.lower_runs.end(),
-                     [](const RunRule& run) { return run.norm_sites.inner; });
+  const auto has_it = [](const auto& part) { return part.norm_sites.inner; };
+  return has_it(scheme) && std::ranges::all_of(scheme.lower_runs, has_it);
 }
 
 /// Whether a base depth stands in the scheme's own rules, as K/K₀, as in CompleteP and Depth-µP.

@@ -59,8 +59,8 @@ std::string uncovered_reason(const Model& model, const Recipe& recipe, Optimizer
   // the residual stream recognizable.
   const double branch_size = 2 * beta.power + scheme.branch.power - scheme.alpha.power;
   if (1 + 2 * branch_size > 0) return std::string("at great depth ") + swamped;
-  const bool convolves_late = model.stack(model.sides().back()).count(Branch::convolution) > 0;
-  if (model.arch() == Arch::encdec && !convolves_late && !recipe.base &&
+  if (model.arch() == Arch::encdec && !recipe.base &&
+      model.stack(Side::decoder).count(Branch::convolution) == 0 &&
       model.stack(Side::encoder).count(Branch::convolution) > 0) {
     return "the theory gives only a worst case for a convolution in the encoder";
   }
@@ -108,22 +108,24 @@ Growth predict_growth(const Model& model, const Recipe& recipe, Optimizer optimi
                                             : scheme.learning_rate[optimizer][group].power;
     return power_of(powers) + rate + 0.0;  // Adding 0 turns −0 into 0.
   };
-  const auto slope = [&](Group group) { return slope_of(group, reach(group, optimizer)); };
 
   // An encoder's reach through the decoder is a worst case, so the last stack sets the slope.
   const Stack& last = model.stack(model.sides().back());
   PerGroup<double> of_group;
-  for (const Group group : every<Group>()) of_group[group] = slope(group);
+  for (const Group group : every<Group>())
+    of_group[group] = slope_of(group, reach(group, optimizer));
   double matrices = of_group[Group::matrices];
   if (last.count(Branch::attention) + last.count(Branch::cross_attention) > 0) {
     matrices = std::max(matrices, of_group[Group::query_key]);
   }
   if (last.count(Branch::convolution) > 0) {
-    const double convolution = slope_of(Group::last_bias, reach_past_inner_norm(optimizer));
+    // Its inner norm cancels one β.
+    const double convolution = slope_of(Group::last_bias, reach(0, true, optimizer));
     matrices = std::max(matrices, convolution);
     of_group[Group::last_bias] = std::max(of_group[Group::last_bias], convolution);
   }
-  const double linear = std::max({matrices, slope(Group::last_bias), slope(Group::inner_bias)});
+  const double linear =
+      std::max({matrices, of_group[Group::last_bias], of_group[Group::inner_bias]});
   // An input norm acts through both of its branch's matrices, and the final norm does not shrink.
   if (!scheme.norm_sites.sum)
     of_group[Group::norm] = std::max(slope_of(Group::norm, reach(2, false, optimizer)), 0.0);

@@ -48,9 +48,8 @@ std::int64_t Stack::sublayers() const {
 }
 
 std::int64_t Stack::count(Branch branch) const {
-  return sum_over_sublayers(*this, [branch](const Sublayer& sublayer) {
-    return std::count(sublayer.begin(), sublayer.end(), branch);
-  });
+  return sum_over_sublayers(*this,
+                            [=](const Sublayer& s) { return std::ranges::count(s, branch); });
 }
 
 Model Model::encoder_only(std::int64_t layers) { return paper_model(Arch::encoder, layers, 0); }
@@ -99,11 +98,9 @@ std::int64_t Model::longest_cycle() const {
 }
 
 bool Model::has_paper_patterns() const {
-  const std::vector<Side> present = sides();
-  return std::all_of(present.begin(), present.end(), [this](Side side) {
+  return std::ranges::all_of(sides(), [this](Side side) {
     const Pattern& pattern = stack(side).pattern;
-    return std::count(pattern.begin(), pattern.end(), paper_pattern(arch(), side).front()) ==
-           std::ssize(pattern);
+    return pattern == Pattern(pattern.size(), paper_pattern(arch(), side).front());
   });
 }
 

@@ -108,7 +108,4 @@ inline Reach reach(Group group, Optimizer optimizer) {
   return reach(n, group == Group::matrices, optimizer);
 }
 
-/// The weights of a branch whose inner norm cancels one β.
-inline Reach reach_past_inner_norm(Optimizer optimizer) { return reach(0, true, optimizer); }
-
 }  // namespace deepnorm

@@ -51,11 +51,10 @@ void Shape::validate() const {
 Shape Shape::at_width(std::int64_t other) const {
   if (other == width) return *this;
   if (other < 1 || other > max_width || heads * other % width != 0) {
-    throw InputError(
-        fmt::format("--widths has {}, which gives no whole number of heads of size {}. Give "
-                    "multiples of {}, or "
-                    "more --heads.",
-                    other, size_of_head(), width / std::gcd(width, heads)));
+    throw InputError(fmt::format(
+        "--widths has {}, which gives no whole number of heads of size {}. Give multiples of {}, "
+        "or more --heads.",
+        other, size_of_head(), width / std::gcd(width, heads)));
   }
   Shape shape = *this;
   shape.width = other;
