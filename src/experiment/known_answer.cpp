@@ -16,6 +16,8 @@
 namespace deepnorm {
 namespace {
 
+constexpr double max_known_answer_values = 5e7;
+
 /// A network with stored weights, for forward passes alone.
 class ForwardModel {
  public:
@@ -109,18 +111,16 @@ class ForwardModel {
   std::vector<NamedTensor> tensors(const Outputs& outputs) {
     std::vector<NamedTensor> all;
     const Dimensions& d = network_.dimensions();
+    const std::vector<std::int64_t> shape{d.batch, d.sequence_length, d.shape.width};
+    const Index size = d.tokens() * d.shape.width;
     const auto add_activation = [&](const std::string& name, const Matrix& matrix) {
-      all.push_back({name,
-                     {d.batch, d.sequence_length, d.shape.width},
-                     transposed(values_of(*backend_, matrix), matrix.rows)});
+      all.push_back({name, shape, transposed(values_of(*backend_, matrix), matrix.rows)});
     };
     auto next = outputs.of_layers.begin();
     for (const Side side : network_.sides()) {
-      for (Index layer = 0; layer < network_.constants(side).layers;
-           ++layer, next += d.tokens() * d.shape.width) {
-        all.push_back({fmt::format("{}.layers.{}.output", name_of(side), layer),
-                       {d.batch, d.sequence_length, d.shape.width},
-                       {next, next + d.tokens() * d.shape.width}});
+      for (Index layer = 0; layer < network_.constants(side).layers; ++layer, next += size) {
+        all.push_back(
+            {fmt::format("{}.layers.{}.output", name_of(side), layer), shape, {next, next + size}});
       }
       add_activation(name_of(side) + "_input", values_->input(side));
       add_activation(side == network_.sides().back() ? "output" : "encoder_output",

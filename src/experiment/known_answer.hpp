@@ -7,9 +7,6 @@
 
 namespace deepnorm {
 
-/// The most numbers that a known-answer test may hold.
-inline constexpr double max_known_answer_values = 5e7;
-
 /// Weights, inputs and the right outputs, to test someone else's layers with.
 struct KnownAnswer {
   /// Parameters by torchscale's names; `encoder_input`, `decoder_input`, `output`, each layer's as

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <tuple>
 
 #include "backend/philox.hpp"
 #include "deepnorm/error.hpp"
@@ -53,12 +54,9 @@ void pair_sizes(std::vector<std::int64_t>& depths, std::vector<std::int64_t>& wi
   std::vector<std::pair<std::int64_t, std::int64_t>> sizes(depths.size());
   for (std::size_t i = 0; i < sizes.size(); ++i) sizes[i] = {depths[i], widths[i]};
   sort_unique(sizes);
-  depths.clear();
-  widths.clear();
-  for (const auto& [depth, width] : sizes) {
-    depths.push_back(depth);
-    widths.push_back(width);
-  }
+  depths.resize(sizes.size());
+  widths.resize(sizes.size());
+  for (std::size_t i = 0; i < sizes.size(); ++i) std::tie(depths[i], widths[i]) = sizes[i];
   if (!std::is_sorted(widths.begin(), widths.end()))
     throw InputError("--widths falls where --depths rises. Make no deeper model narrower.");
 }
@@ -197,7 +195,7 @@ ProbeResult plan_probe(ProbeSettings settings, bool is_verification) {
   }
   ProbeResult result{.settings = settings, .is_verification = is_verification, .backend = {}};
   for (const Recipe& recipe : settings.simulation.recipes) {
-    Series& series = result.series.emplace_back(Series{.recipe = recipe, .points = {}});
+    Series& series = result.series.emplace_back(Series{recipe, {}});
     for (std::size_t i = 0; i < settings.depths.size(); ++i) {
       const std::int64_t depth = settings.depths[i];
       const Shape& shape = settings.simulation.shape;

@@ -1,8 +1,8 @@
 #include "experiment/statistics.hpp"
-#include "deepnorm/probe.hpp"
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <numbers>
 #include <numeric>
 
@@ -28,19 +28,18 @@ Interval around(double centre, double standard_error, std::int64_t degrees_of_fr
   return {centre - margin, centre + margin};
 }
 
-std::vector<double> log_rates(const Point& point) {
-  std::vector<double> logs;
-  logs.reserve(point.trials.size());
-  for (const auto& trial : point.trials) logs.push_back(std::log(trial.value().rate));
-  return logs;
+template <class Measure>
+std::vector<double> of_trials(const Point& point, Measure measure) {
+  std::vector<double> values;
+  values.reserve(point.trials.size());
+  for (const auto& trial : point.trials) values.push_back(std::invoke(measure, trial.value()));
+  return values;
 }
 
-template <class Measure>
-std::optional<double> mean_over_trials(const Point& point, Measure measure) {
-  double sum = 0;
-  for (const auto& trial : point.trials) sum += measure(trial.value());
-  return std::isfinite(sum) ? std::optional(sum / static_cast<double>(point.trials.size()))
-                            : std::nullopt;
+double log_rate(const Trial& trial) { return std::log(trial.rate); }
+
+std::optional<double> finite_mean(const std::vector<double>& values) {
+  return std::isfinite(mean(values)) ? std::optional(mean(values)) : std::nullopt;
 }
 
 }  // namespace
@@ -50,10 +49,7 @@ double mean(const std::vector<double>& values) {
 }
 
 std::vector<double> width_corrections(const Point& point) {
-  std::vector<double> all;
-  all.reserve(point.trials.size());
-  for (const auto& trial : point.trials) all.push_back(trial.value().width_correction);
-  return all;
+  return of_trials(point, &Trial::width_correction);
 }
 
 Interval widened(const Interval& interval, double error) {
@@ -81,9 +77,7 @@ Interval interval_of_mean(const std::vector<double>& values) {
 }
 
 std::optional<LineFit> fit_line(const std::vector<double>& x, const std::vector<double>& y) {
-  if (x.size() < 3 || std::count(x.begin(), x.end(), x.front()) == std::ssize(x)) {
-    return std::nullopt;
-  }
+  if (x.size() < 3 || std::ranges::count(x, x.front()) == std::ssize(x)) return std::nullopt;
   const double x_mean = mean(x);
   const double y_mean = mean(y);
   double xx = 0;
@@ -107,28 +101,28 @@ double Point::size() const {
          static_cast<double>(std::max<std::int64_t>(width, 1));
 }
 
-bool Point::complete() const {
-  return std::all_of(trials.begin(), trials.end(), [](const auto& t) { return t.has_value(); });
-}
+bool Point::complete() const { return std::count(trials.begin(), trials.end(), std::nullopt) == 0; }
 
 double Point::rate() const {
-  return trials.size() == 1 ? trials.front().value().rate : std::exp(mean(log_rates(*this)));
+  return trials.size() == 1 ? trials.front().value().rate
+                            : std::exp(mean(of_trials(*this, log_rate)));
 }
 
 std::optional<Interval> Point::rate_interval() const {
   if (trials.size() < 2 || !(rate() > 0)) return std::nullopt;
-  const Interval logs = widened(interval_of_mean(log_rates(*this)), mean(width_corrections(*this)));
+  const Interval logs =
+      widened(interval_of_mean(of_trials(*this, log_rate)), mean(width_corrections(*this)));
   if (!std::isfinite(std::exp(logs.high))) return std::nullopt;
   return Interval{std::exp(logs.low), std::exp(logs.high)};
 }
 
 std::optional<double> Point::bound_ratio() const {
-  return mean_over_trials(*this, [](const Trial& trial) { return trial.bound_ratio; });
+  return finite_mean(of_trials(*this, &Trial::bound_ratio));
 }
 
 std::optional<double> Point::token_similarity(std::optional<Side> side) const {
   const Side own = side.value_or(model.sides().back());
-  return mean_over_trials(*this, [own](const Trial& trial) { return trial.token_similarity[own]; });
+  return finite_mean(of_trials(*this, [own](const Trial& t) { return t.token_similarity[own]; }));
 }
 
 }  // namespace deepnorm

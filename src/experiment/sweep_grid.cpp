@@ -25,8 +25,7 @@ constexpr PerOptimizer<double> central_move{{0.1, 0.2, 0.03, 0.1}};
 }  // namespace
 
 bool SweepPoint::complete() const {
-  return std::all_of(outcomes.begin(), outcomes.end(),
-                     [](const auto& outcome) { return outcome.has_value(); });
+  return std::count(outcomes.begin(), outcomes.end(), std::nullopt) == 0;
 }
 
 std::vector<SweepOutcome> SweepPoint::outcomes_at(std::size_t rate) const {

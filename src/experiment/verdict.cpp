@@ -231,8 +231,7 @@ LadderDoubt ladder_from(DoubtKind kind, std::int64_t depth) {
 }
 
 std::vector<LadderDoubt> gravest_first(std::vector<LadderDoubt> doubts) {
-  std::stable_sort(doubts.begin(), doubts.end(),
-                   [](const auto& a, const auto& b) { return a.kind < b.kind; });
+  std::ranges::stable_sort(doubts, {}, &LadderDoubt::kind);
   const auto is_repeat = [](const auto& a, const auto& b) { return a.kind == b.kind; };
   doubts.erase(std::unique(doubts.begin(), doubts.end(), is_repeat), doubts.end());
   return doubts;

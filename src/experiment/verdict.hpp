@@ -62,8 +62,7 @@ Ladder simulated_ladder(const ProbeResult& result, const Recipe& recipe,
 std::vector<LadderDoubt> doubts_about(const Ladder& ladder);
 
 inline bool has_doubt(const std::vector<LadderDoubt>& doubts, LadderDoubt::Kind kind) {
-  return std::any_of(doubts.begin(), doubts.end(),
-                     [kind](const LadderDoubt& doubt) { return doubt.kind == kind; });
+  return std::ranges::count(doubts, kind, &LadderDoubt::kind) > 0;
 }
 
 Judgement judge(const Ladder& ladder);

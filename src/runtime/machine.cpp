@@ -34,9 +34,8 @@ std::vector<std::string> cgroup_folders(const std::string& root, std::string_vie
   for (std::string line; std::getline(file, line);) {
     const std::vector<std::string_view> fields = split(line, ':');
     if (fields.size() != 3) continue;
-    const std::vector<std::string_view> controllers = split(fields[1], ',');
     const bool unified = fields[1].empty();
-    if (!unified && std::count(controllers.begin(), controllers.end(), controller) == 0) continue;
+    if (!unified && std::ranges::count(split(fields[1], ','), controller) == 0) continue;
     std::string folder = root + "/sys/fs/cgroup/" + std::string(unified ? "" : controller);
     for (const std::string_view step : split(fields[2], '/')) {
       folders.push_back(folder.append(step).append("/"));

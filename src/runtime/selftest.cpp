@@ -4,7 +4,6 @@
 #include <chrono>
 #include <cmath>
 
-#include "deepnorm/error.hpp"
 #include "experiment/statistics.hpp"
 #include "runtime/engine.hpp"
 
@@ -22,16 +21,12 @@ Point timed_point(const ProbeSettings& settings, const Execution& execution, Tim
 }  // namespace
 
 bool SelfTest::passed() const {
-  return probe_passed() && std::all_of(kernels.begin(), kernels.end(),
-                                       [](const KernelCheck& check) { return check.passed(); });
+  return probe_passed() && std::ranges::all_of(kernels, &KernelCheck::passed);
 }
 
 SelfTest self_test(const Execution& execution, std::optional<std::int64_t> layers,
                    std::optional<std::int64_t> trials) {
   const Engine engine = choose_engine(execution);
-  if (execution.precision != Precision::float32) {
-    throw InputError("float64 is what the self-test compares with. Leave --precision out.");
-  }
   const bool is_gpu = engine.used.kind == BackendKind::cuda;
   const std::int64_t depth = layers.value_or(is_gpu ? 100 : 24);
   ThreadPool alone;
