@@ -95,48 +95,36 @@ Json identity_of(const SweepResult& plan) {
   return identity;
 }
 
-void require_same(const std::string& what, const Json& own, const Json& firsts,
-                  const SavedShard& saved, const SavedShard& first) {
-  if (own == firsts) return;
-  throw InputError(fmt::format(
-      "{} is from another run than {}: its {} is {}, not {}.\nRun it again with the same flags.",
-      saved.name, first.name, what, brief(own), brief(firsts)));
-}
-
-void add_results(SweepResult& whole, const SavedShard& saved) {
-  const auto results = saved.items(saved.document["results"], whole.series.size());
+void add_point(SweepResult& whole, std::size_t series, std::size_t index, const JsonField& stored,
+               const SavedShard& saved) {
   const std::int64_t trials = whole.settings.trials;
-  for (std::size_t series = 0; series < results.size(); ++series) {
-    const auto points = saved.items(results[series]["points"], whole.settings.depths.size());
-    for (std::size_t index = 0; index < points.size(); ++index) {
-      SweepPoint& point = whole.series[series].points[index];
-      std::vector<double> rates;
-      for (const JsonField& rate :
-           saved.items(points[index]["lrs"], point.outcomes.size() / trials))
-        rates.push_back(rate.number());
-      if (point.learning_rates.empty()) point.learning_rates = rates;
-      if (rates != point.learning_rates) {
-        throw InputError(points[index]["lrs"].place() +
-                         " differs from the other shards', as it can between kinds of machine. Run "
-                         "them again with --lrs.");
-      }
-      const std::vector<std::int64_t> own = trainings_of_shard(whole, series, index, saved.shard);
-      auto place = own.begin();
-      for (const JsonField& outcome : saved.items(points[index]["runs"], own.size())) {
-        if (outcome["lr"].number() != rates[*place / trials] ||
-            outcome["trial"].whole(0, max_trials) != *place % trials)
-          outcome.refuse(fmt::format("trial {} at lr {:g} in this shard", *place % trials,
-                                     rates[*place / trials]));
-        point.outcomes[*place++] = SweepOutcome{outcome["final_loss"].number_or_nan(),
-                                                outcome["diagnosis"].choice<Diagnosis>(),
-                                                outcome["steps"].whole(1, max_steps)};
-      }
-    }
+  SweepPoint& point = whole.series[series].points[index];
+  std::vector<double> rates;
+  for (const JsonField& rate : saved.items(stored["lrs"], point.outcomes.size() / trials))
+    rates.push_back(rate.number());
+  if (point.learning_rates.empty()) point.learning_rates = rates;
+  if (rates != point.learning_rates) {
+    throw InputError(stored["lrs"].place() +
+                     " differs from the other shards', as it can between kinds of machine. Run "
+                     "them again with --lrs.");
+  }
+  const std::vector<std::int64_t> own = trainings_of_shard(whole, series, index, saved.shard);
+  auto place = own.begin();
+  for (const JsonField& outcome : saved.items(stored["runs"], own.size())) {
+    if (outcome["lr"].number() != rates[*place / trials] ||
+        outcome["trial"].whole(0, max_trials) != *place % trials)
+      outcome.refuse(fmt::format("trial {} at lr {:g} in this shard", *place % trials,
+                                 rates[*place / trials]));
+    point.outcomes[*place++] = SweepOutcome{outcome["final_loss"].number_or_nan(),
+                                            outcome["diagnosis"].choice<Diagnosis>(),
+                                            outcome["steps"].whole(1, max_steps)};
   }
 }
 
-void add_trials(Point& point, const JsonField& stored, const std::vector<std::int64_t>& own,
-                const SavedShard& saved) {
+void add_point(ProbeResult& whole, std::size_t series, std::size_t place, const JsonField& stored,
+               const SavedShard& saved) {
+  Point& point = whole.series[series].points[place];
+  const std::vector<std::int64_t> own = trials_of_shard(whole, series, place, saved.shard);
   auto expected = own.begin();
   for (const JsonField& index : saved.items(stored["trial_indices"], own.size())) {
     if (index.whole(0, max_trials) != *expected)
@@ -167,17 +155,6 @@ void add_trials(Point& point, const JsonField& stored, const std::vector<std::in
   }
 }
 
-void add_results(ProbeResult& whole, const SavedShard& saved) {
-  const auto results = saved.items(saved.document["results"], whole.series.size());
-  for (std::size_t series = 0; series < results.size(); ++series) {
-    const auto points = saved.items(results[series]["points"], whole.settings.depths.size());
-    for (std::size_t point = 0; point < points.size(); ++point) {
-      add_trials(whole.series[series].points[point], points[point],
-                 trials_of_shard(whole, series, point, saved.shard), saved);
-    }
-  }
-}
-
 void require_all(const std::map<std::int64_t, std::string>& seen, std::int64_t count) {
   constexpr std::size_t most_named = 20;
   std::vector<std::string> missing;
@@ -196,7 +173,10 @@ Result merged(const SavedShard& first, const std::vector<std::string>& paths,
               Result (*planned)(const SavedShard&)) {
   const auto planned_for = [&](const SavedShard& saved) {
     Result plan = planned(saved);
-    plan.backend = read_backend(saved.document["backend"]);
+    const JsonField backend = saved.document["backend"];
+    plan.backend.kind = backend["name"].choice<BackendKind>();
+    plan.backend.threads = static_cast<int>(backend["threads"].whole(1, max_threads));
+    plan.backend.targets = texts_of(backend["targets"]);
     return plan;
   };
   Result whole = planned_for(first);
@@ -204,18 +184,29 @@ Result merged(const SavedShard& first, const std::vector<std::string>& paths,
   std::map<std::int64_t, std::string> seen;
   for (const std::string& path : paths) {
     const SavedShard saved = &path == &paths.front() ? first : open_shard(path);
-    require_same("command", saved.command, first.command, saved, first);
+    const auto require_same = [&](const std::string& what, const Json& its, const Json& firsts) {
+      if (its == firsts) return;
+      throw InputError(
+          fmt::format("{} is from another run than {}: its {} is {}, not {}.\nRun it again with "
+                      "the same flags.",
+                      saved.name, first.name, what, brief(its), brief(firsts)));
+    };
+    require_same("command", saved.command, first.command);
     const Result plan = planned_for(saved);
     const Json own = identity_of(plan);
     for (const auto& item : identity.items())
-      require_same(item.key(), own.at(item.key()), item.value(), saved, first);
-    require_same("number of shards", saved.shard.count, first.shard.count, saved, first);
+      require_same(item.key(), own.at(item.key()), item.value());
+    require_same("number of shards", saved.shard.count, first.shard.count);
     if (const auto [earlier, is_new] = seen.emplace(saved.shard.index, saved.name); !is_new) {
       throw InputError(fmt::format("shard {}/{} is repeated, in {} and {}. Give it once.",
                                    saved.shard.index, saved.shard.count, earlier->second,
                                    saved.name));
     }
-    add_results(whole, saved);
+    const auto results = saved.items(saved.document["results"], whole.series.size());
+    for (std::size_t series = 0; series < results.size(); ++series) {
+      const auto points = saved.items(results[series]["points"], whole.settings.depths.size());
+      for (std::size_t i = 0; i < points.size(); ++i) add_point(whole, series, i, points[i], saved);
+    }
     std::vector<std::string>& targets = whole.backend.targets;
     targets.insert(targets.end(), plan.backend.targets.begin(), plan.backend.targets.end());
     sort_unique(targets);

@@ -53,7 +53,6 @@ Json shard_json(const std::optional<Shard>& shard);
 std::vector<std::string> csv_row(const std::vector<nlohmann::json>& cells);
 /// The "command" of a saved result. Throws InputError if it is none, or of a later format.
 std::string saved_command(const JsonField& document);
-BackendUsed read_backend(const JsonField& backend);
 
 /// "24", or in a ladder of widths "24 x 256".
 std::string size_text(const Model& model, std::int64_t width, bool shows_width);

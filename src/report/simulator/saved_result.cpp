@@ -42,11 +42,4 @@ std::string saved_command(const JsonField& document) {
   return command;
 }
 
-BackendUsed read_backend(const JsonField& backend) {
-  BackendUsed used{.kind = backend["name"].choice<BackendKind>(),
-                   .threads = static_cast<int>(backend["threads"].whole(1, max_threads))};
-  used.targets = texts_of(backend["targets"]);
-  return used;
-}
-
 }  // namespace deepnorm
