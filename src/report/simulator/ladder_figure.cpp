@@ -82,7 +82,6 @@ Figure rates_figure(const JsonField& document, const Simulation* simulation,
     if (simulation != nullptr) name = scheme_label(*simulation, plot.lines.size(), name);
     PlotLine& line = plot.lines.emplace_back(PlotLine{.label = name});
     std::vector<Rung> fitted;
-    std::vector<Point> in_fit;
     const std::vector<Point> sizes = sizes_in(result, simulation);
     for (const JsonField& point : items_at(result, "points")) {
       const Point& own = sizes[line.points.size()];
@@ -93,7 +92,6 @@ Figure rates_figure(const JsonField& document, const Simulation* simulation,
       line.points.push_back({x, rate, interval.low, interval.high});
       rates.push_back({name, size_text(own.model, own.width, has_widths), cell_text(rate),
                        interval_cell(interval), cell_text(number_at(point, "token_similarity"))});
-      if (own.in_fit) in_fit.push_back(own);
       const auto trials =
           static_cast<double>(std::max<std::size_t>(1, items_at(point, "trials").size()));
       if (rate > 0 && own.in_fit) fitted.push_back({x, own.size(), rate, trials});
@@ -108,7 +106,7 @@ Figure rates_figure(const JsonField& document, const Simulation* simulation,
     if (!verdict) continue;
     if (verdicts.size() == 1)
       figure.answer = verdict->text() + ": " +
-                      verdict_text(result["scheme"].text(), verdict->choice<Verdict>(), in_fit);
+                      verdict_text(result["scheme"].text(), verdict->choice<Verdict>(), sizes);
     const double slope = number_at(result, "slope");
     if (!std::isnan(slope)) line.fit = fitted_line(fitted, slope);
     line.label +=

@@ -47,8 +47,8 @@ Json timing_json(const TimedProbe& timed) {
 }
 
 std::string status_text(const BackendStatus& status) {
-  std::string state = status.built ? "built, but cannot run here: " : "not built: ";
-  state += status.reason;
+  std::string state =
+      (status.built ? "built, but cannot run here: " : "not built: ") + status.reason;
   if (status.available) {
     const std::vector<std::string> others(status.targets.begin() + 1, status.targets.end());
     state = "ready, on " + status.targets.front() +

@@ -42,11 +42,10 @@ struct Plot {
   std::string gap_label = "missing or 0";
 };
 
-/// One SVG element, which stands alone or inside HTML. Lines differ in marker as well as colour.
-std::string plot_svg(const Plot& plot);
-
-/// Panels with the same axes, two abreast.
+/// One SVG element, which stands alone or inside HTML: panels with the same axes, two abreast.
+/// Lines differ in marker as well as colour.
 std::string grid_svg(const std::vector<Plot>& plots);
+inline std::string plot_svg(const Plot& plot) { return grid_svg({plot}); }
 
 /// Text for HTML or XML, in an element or an attribute.
 std::string escaped(std::string_view text);

@@ -14,28 +14,18 @@ Json interval_json(const std::optional<Interval>& interval) {
 
 Json point_json(const Point& point, bool is_shard) {
   std::vector<std::int64_t> indices;
-  std::vector<double> rates;
-  std::vector<double> ratios;
-  std::vector<double> corrections;
-  PerSide<std::vector<double>> similarities;
-  PerGroup<std::vector<double>> reaches;
+  std::vector<Trial> trials;
   for (std::int64_t index = 0; index < std::ssize(point.trials); ++index) {
     if (!point.trials[index]) continue;
     indices.push_back(index);
-    rates.push_back(point.trials[index]->rate);
-    ratios.push_back(point.trials[index]->bound_ratio);
-    corrections.push_back(point.trials[index]->width_correction);
-    for (const Side side : both_sides)
-      similarities[side].push_back(point.trials[index]->token_similarity[side]);
-    for (const Group group : every<Group>())
-      reaches[group].push_back(point.trials[index]->reach[group]);
+    trials.push_back(*point.trials[index]);
   }
   Json json = depths_json(point.model);
   json["width"] = point.width > 0 ? Json(point.width) : Json();
   if (!point.measured_widths.empty()) json["measured_widths"] = point.measured_widths;
   json["rate"] = is_shard ? Json() : Json(point.rate());
   json["rate_ci"] = is_shard ? Json() : interval_json(point.rate_interval());
-  json["trials"] = rates;
+  json["trials"] = json_list(trials, &Trial::rate);
   json["bound_ratio"] = is_shard ? Json() : Json(point.bound_ratio());
   json["sublayers"] = point.model.sublayers();
   json["in_fit"] = point.in_fit;
@@ -44,17 +34,19 @@ Json point_json(const Point& point, bool is_shard) {
     json["encoder_token_similarity"] =
         is_shard ? Json() : Json(point.token_similarity(Side::encoder));
   json["starting_lr"] = nullptr;  // No rule has earned one: see docs/learning-rate.md.
-  if (is_shard) {
-    for (const Side side : point.model.sides())
-      json["trial_token_similarities"][name_of(side)] = similarities[side];
-    json["trial_indices"] = indices;
-    json["trial_bound_ratios"] = ratios;
-    if (point.is_estimated()) json["trial_width_corrections"] = corrections;
-    for (const Group group : every<Group>()) {
-      if (std::any_of(reaches[group].begin(), reaches[group].end(),
-                      [](double r) { return r >= 0; }))
-        json["trial_reaches"][name_of(group)] = reaches[group];
-    }
+  if (!is_shard) return json;
+  for (const Side side : point.model.sides()) {
+    json["trial_token_similarities"][name_of(side)] =
+        json_list(trials, [=](const Trial& trial) { return trial.token_similarity[side]; });
+  }
+  json["trial_indices"] = indices;
+  json["trial_bound_ratios"] = json_list(trials, &Trial::bound_ratio);
+  if (point.is_estimated())
+    json["trial_width_corrections"] = json_list(trials, &Trial::width_correction);
+  for (const Group group : every<Group>()) {
+    const auto reach_in = [=](const Trial& trial) { return trial.reach[group]; };
+    if (std::ranges::any_of(trials, [&](const Trial& trial) { return reach_in(trial) >= 0; }))
+      json["trial_reaches"][name_of(group)] = json_list(trials, reach_in);
   }
   return json;
 }
@@ -79,7 +71,9 @@ Json kinds_json(const Series& series) {
   });
 }
 
-Json note_json(const std::string& note) { return note.empty() ? Json() : Json(note); }
+Json note_json(const std::vector<LadderDoubt>& doubts, RateSource source = RateSource::simulator) {
+  return doubts.empty() ? Json() : Json(note_text(doubts, source));
+}
 
 Status status_of(const std::optional<Judgement>& judgement) {
   const EnumMap<Verdict, Status, 3> statuses{{Status::done, Status::failed, Status::inconclusive}};
@@ -96,12 +90,9 @@ Json series_json(const ProbeResult& result, const Series& series) {
       {"scheme", series.recipe.scheme.name}, {"points", points}, {"kinds", kinds_json(series)}};
   if (result.is_verification) {
     add_judgement(series.judgement, predicted_slope(result, series), json);
-    json["note"] =
-        note_json(note_text(series.judgement.value_or(Judgement{}).doubts, RateSource::simulator));
+    json["note"] = note_json(series.judgement.value_or(Judgement{}).doubts);
   } else if (std::ranges::all_of(series.points, &Point::complete) && !result.shard) {
-    json["note"] =
-        note_json(note_text(doubts_about(simulated_ladder(result, series.recipe, series.points)),
-                            RateSource::simulator));
+    json["note"] = note_json(doubts_about(simulated_ladder(result, series.recipe, series.points)));
   }
   return json;
 }
@@ -179,9 +170,8 @@ Report outside_report(const OutsideRates& rates, const std::string& command,
   }
   result["kinds"] = kinds_json(series);
   if (series.judgement) add_judgement(series.judgement, std::nullopt, result);
-  const std::string note =
-      note_text(rates.doubts, source == "pytorch" ? RateSource::pytorch : RateSource::file);
-  result["note"] = note_json(note);
+  const RateSource origin = source == "pytorch" ? RateSource::pytorch : RateSource::file;
+  result["note"] = note_json(rates.doubts, origin);
   const Json json{{"schema", json_schema},
                   {"command", command},
                   {"version", version},
@@ -189,7 +179,9 @@ Report outside_report(const OutsideRates& rates, const std::string& command,
                   {"about", rates.about},
                   {"partial", false},
                   {"results", Json::array({result})}};
-  Report made = Draft{outside_text(rates, note), json, status_of(series.judgement)}.finish();
+  Report made =
+      Draft{outside_text(rates, note_text(rates.doubts, origin)), json, status_of(series.judgement)}
+          .finish();
   made.csv = [text = made.json] { return probe_csv(text); };
   return made;
 }

@@ -97,11 +97,9 @@ std::string verdict_cell(Verdict verdict) {
 
 /// The first line of a verification, and any reasons for it.
 std::string answer_line(const Series& series, const std::string& note) {
-  std::vector<Point> fitted = series.points;
-  std::erase_if(fitted, [](const Point& point) { return !point.in_fit; });
   const Verdict verdict = series.judgement.value().verdict;
   return wrapped(verdict_cell(verdict) + ": " +
-                     verdict_text(series.recipe.scheme.name, verdict, fitted),
+                     verdict_text(series.recipe.scheme.name, verdict, series.points),
                  2) +
          (note.empty() ? "" : wrapped("  " + note, 2));
 }
@@ -161,13 +159,13 @@ std::string remedy_for_growth(const ProbeResult& result) {
   const bool needs_deepnorm = !predict_growth(s.model, recipe, s.optimizer).slope &&
                               recipe.scheme != scheme_named("deepnorm");
   if (!result.series.front().judgement->slope || (recipe.base && !needs_deepnorm)) return {};
-  if (!recipe.scheme.norm_sites.sum && !has_relative_depth(recipe.scheme)) {
+  if (has_relative_depth(recipe.scheme)) return {};
+  if (!recipe.scheme.norm_sites.sum) {
     return wrapped(
         "To keep it level, use --scheme completep, which keeps a pre-norm stack, or use --scheme "
         "deepnorm, and scale the learning rates with --base-layers L, a depth at which yours "
         "works with DeepNorm.");
   }
-  if (has_relative_depth(recipe.scheme)) return {};
   const auto deepnorms = predict_growth(s.model, {}, s.optimizer).slope;
   if (needs_deepnorm && (recipe.base || (deepnorms && (*deepnorms)[s.trained] <= 0))) {
     return "To keep it level, use --scheme deepnorm.\n";
@@ -175,7 +173,7 @@ std::string remedy_for_growth(const ProbeResult& result) {
   Model model = s.model;
   Recipe scaled = recipe;
   if (needs_deepnorm) scaled.scheme = scheme_named("deepnorm");
-  scaled.base = std::find_if(points.begin(), points.end(), std::mem_fn(&Point::in_fit))->model;
+  scaled.base = std::ranges::find_if(points, &Point::in_fit)->model;
   const Script script = (model_settings(model) + recipe_settings(scaled, model, Rates::used))
                             .reproduce("deepnorm-calc");
   return wrapped(fmt::format(

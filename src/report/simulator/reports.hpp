@@ -59,9 +59,8 @@ std::string size_text(const Model& model, std::int64_t width, bool shows_width);
 inline const char* size_heading(bool shows_width) {
   return shows_width ? "layers x width" : "layers";
 }
-/// The answer in one sentence, to follow the verdict's word. `points` are those of the fit.
-std::string verdict_text(const std::string& name, Verdict verdict,
-                         const std::vector<Point>& points);
+/// The answer in one sentence, to follow the verdict's word. It spans the points of the fit.
+std::string verdict_text(const std::string& name, Verdict verdict, std::vector<Point> points);
 /// What a slope is taken against: "depth", "width" or "depth * width".
 std::string axis_text(const std::vector<Point>& points);
 /// "width 64, ffn 128, 2 heads, relu, layernorm; 4 sequences of 16 tokens".

@@ -9,7 +9,6 @@ namespace {
 
 Json sweep_point_json(const SweepResult& result, const SweepPoint& point) {
   const std::vector<double>& rates = point.learning_rates;
-  const TrainingSettings& training = result.settings.training;
   Json json = depths_json(point.model);
   json.update({{"width", point.width}, {"lrs", rates}, {"starting_lr", nullptr}});
   const bool is_whole = !result.shard;
@@ -22,11 +21,9 @@ Json sweep_point_json(const SweepResult& result, const SweepPoint& point) {
     json[key + "_at_edge"] = index && point.is_at_edge(*index);
   };
   const auto best = is_whole ? point.best() : std::nullopt;
-  const auto highest = is_whole && can_show_stall(training, yardstick_of(result.text))
-                           ? point.highest()
-                           : std::nullopt;
+  const bool shows_stalls = can_show_stall(result.settings.training, yardstick_of(result.text));
   add("best", best);
-  add("highest", highest);
+  add("highest", is_whole && shows_stalls ? point.highest() : std::nullopt);
   json["best_loss"] = best ? Json(point.final_loss(*best)) : Json();
   json["runs"] = Json::array();
   for (std::int64_t i = 0; i < std::ssize(point.outcomes); ++i) {

@@ -58,10 +58,8 @@ std::string summary_text(const SweepResult& result, bool shows_stalls) {
         return fmt::format("{:g}{}", point.learning_rates[*rate], is_edge ? " (edge)" : "");
       };
       for (const auto& outcome : point.outcomes) {
-        ended += outcome->diagnosis == Diagnosis::stalled &&
-                         outcome->steps < result.settings.training.steps
-                     ? 1
-                     : 0;
+        const bool is_short = outcome->steps < result.settings.training.steps;
+        if (is_short && outcome->diagnosis == Diagnosis::stalled) ++ended;
       }
       rows.push_back({series.recipe.scheme.name, size_text(point.model, point.width, has_widths),
                       cell(point.best()),
@@ -73,11 +71,10 @@ std::string summary_text(const SweepResult& result, bool shows_stalls) {
       table_text(rows, "lrl") +
       (shows_stalls ? "\nA learning rate is workable if no trial stalls or diverges.\n" : "");
   if (ended > 0) {
-    text +=
-        wrapped(fmt::format("{} ended early as stalled: from halfway and after {} full steps, the "
-                            "last 50 were no better "
-                            "than chance, and not 1% below the 50 before. train takes every step.",
-                            counted(ended, "run"), least_steps_to_stall));
+    text += wrapped(fmt::format(
+        "{} ended early as stalled: from halfway and after {} full steps, the last 50 were no "
+        "better than chance, and not 1% below the 50 before. train takes every step.",
+        counted(ended, "run"), least_steps_to_stall));
   }
   if (is_at_edge)
     text +=

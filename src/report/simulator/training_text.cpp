@@ -104,7 +104,6 @@ std::string signs_of_failure(const TrainingHistory& history, const Model& model)
 
 std::string diagnosis_text(const TrainingHistory& history, const TrainingSettings& settings,
                            const Yardstick& yardstick) {
-  const Model& model = settings.simulation.model;
   const std::string& name = history.recipe.scheme.name;
   if (!history.diagnosis) {
     return fmt::format("{} was interrupted after {}, and has no diagnosis.", name,
@@ -120,20 +119,20 @@ std::string diagnosis_text(const TrainingHistory& history, const TrainingSetting
           ? fmt::format("the final loss is {}% of chance.",
                         significant(100 * history.final_loss() / yardstick.chance, 2))
           : fmt::format("the final loss is {}.", significant(history.final_loss(), 3));
-  if (*history.diagnosis == Diagnosis::learned) return fmt::format("{} learned: {}", name, loss);
-  if (*history.diagnosis == Diagnosis::learning && !yardstick.is_learnable)
+  const Diagnosis diagnosis = *history.diagnosis;
+  if (diagnosis == Diagnosis::learned) return fmt::format("{} learned: {}", name, loss);
+  if (diagnosis != Diagnosis::learning) {
+    return fmt::format("{} {}: {}{}", name, name_of(diagnosis), loss,
+                       signs_of_failure(history, settings.simulation.model));
+  }
+  if (!yardstick.is_learnable)
     return fmt::format("{} cannot be judged on this file: {}", name, loss);
-  if (*history.diagnosis == Diagnosis::learning && !can_show_stall(settings, yardstick)) {
-    return fmt::format(
-        "{}: {} It takes {} steps at the full learning rate to tell a slow start from a stall: "
-        "raise --steps.",
-        name, loss, least_steps_to_stall);
-  }
-  if (*history.diagnosis == Diagnosis::learning) {
+  if (can_show_stall(settings, yardstick))
     return fmt::format("{} is still learning: {} More --steps would show how it ends.", name, loss);
-  }
-  return fmt::format("{} {}: {}{}", name, name_of(*history.diagnosis), loss,
-                     signs_of_failure(history, model));
+  return fmt::format(
+      "{}: {} It takes {} steps at the full learning rate to tell a slow start from a stall: "
+      "raise --steps.",
+      name, loss, least_steps_to_stall);
 }
 
 }  // namespace

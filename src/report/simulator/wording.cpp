@@ -24,8 +24,8 @@ std::string axis_text(const std::vector<Point>& points) {
   return !widens ? "depth" : deepens ? "depth * width" : "width";
 }
 
-std::string verdict_text(const std::string& name, Verdict verdict,
-                         const std::vector<Point>& points) {
+std::string verdict_text(const std::string& name, Verdict verdict, std::vector<Point> points) {
+  std::erase_if(points, [](const Point& point) { return !point.in_fit; });
   const EnumMap<Verdict, const char*, 3> sentences{
       {"{}'s update does not grow with {}{}.", "{}'s update grows with {}{}.",
        "this run cannot tell whether {}'s update grows with {}{}."}};
@@ -43,22 +43,16 @@ std::string verdict_text(const std::string& name, Verdict verdict,
 
 std::string shape_text(const Simulation& simulation) {
   const Shape& shape = simulation.shape;
-  std::string block;
-  const auto add_if = [&](bool is_so, const std::string& words) {
-    block += is_so ? ", " + words : "";
-  };
-  add_if(shape.positions == Positions::rotary, "rotary");
-  add_if(shape.qk_norm != QkNorm::none, "QK-norm " + name_of(shape.qk_norm));
-  add_if(shape.biases == Biases::none, "no biases");
-  return fmt::format("width {}, ffn {}, {}{}{}, {}, {}{}; {} of {}", shape.width, shape.ffn,
-                     counted(shape.heads, "head"),
-                     shape.heads * shape.size_of_head() == shape.width
-                         ? ""
-                         : fmt::format(" of {}", shape.size_of_head()),
-                     shape.key_value_heads() == shape.heads
-                         ? ""
-                         : fmt::format(" on {}", counted(*shape.kv_heads, "key head")),
-                     name_of(shape.activation), name_of(shape.norm), block,
+  std::string heads = counted(shape.heads, "head");
+  if (shape.heads * shape.size_of_head() != shape.width)
+    heads += fmt::format(" of {}", shape.size_of_head());
+  if (shape.key_value_heads() != shape.heads)
+    heads += " on " + counted(*shape.kv_heads, "key head");
+  std::string block = name_of(shape.activation) + ", " + name_of(shape.norm);
+  if (shape.positions == Positions::rotary) block += ", rotary";
+  if (shape.qk_norm != QkNorm::none) block += ", QK-norm " + name_of(shape.qk_norm);
+  if (shape.biases == Biases::none) block += ", no biases";
+  return fmt::format("width {}, ffn {}, {}, {}; {} of {}", shape.width, shape.ffn, heads, block,
                      counted(simulation.batch, "sequence"),
                      counted(simulation.sequence_length, "token"));
 }
@@ -164,11 +158,9 @@ std::string particulars_text(const Simulation& simulation) {
   for (const Recipe& recipe : simulation.recipes) {
     std::vector<std::string> fixed;
     for (const Side side : model.sides()) {
-      if (const auto alpha = recipe.alpha[side]) {
-        fixed.push_back(fmt::format("{} alpha {:g}", name_of(side), *alpha));
-      }
-      if (const auto beta = recipe.beta[side]) {
-        fixed.push_back(fmt::format("{} beta {:g}", name_of(side), *beta));
+      for (const auto& [name, value] :
+           {std::pair("alpha", recipe.alpha[side]), {"beta", recipe.beta[side]}}) {
+        if (value) fixed.push_back(fmt::format("{} {} {:g}", name_of(side), name, *value));
       }
     }
     if (!fixed.empty()) {
