@@ -10,8 +10,8 @@
 #include "backend/reference/reference.hpp"
 #include "deepnorm/error.hpp"
 #include "experiment/simulation.hpp"
-#include "experiment/statistics.hpp"
 #include "model/frame.hpp"
+#include "support/numbers.hpp"
 
 namespace deepnorm {
 namespace {

@@ -2,9 +2,6 @@
 
 #include <cmath>
 
-#include "experiment/simulation.hpp"
-#include "theory/width.hpp"
-
 namespace deepnorm {
 
 std::vector<std::int64_t> widths_to_measure(const Simulation& s, const Point& point) {

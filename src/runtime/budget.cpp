@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cmath>
 
 #include "deepnorm/error.hpp"
 #include "formats/depths.hpp"

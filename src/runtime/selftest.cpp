@@ -4,8 +4,8 @@
 #include <chrono>
 #include <cmath>
 
-#include "experiment/statistics.hpp"
 #include "runtime/engine.hpp"
+#include "support/numbers.hpp"
 
 namespace deepnorm {
 namespace {

@@ -6,7 +6,6 @@
 
 #include "deepnorm/error.hpp"
 #include "support/text.hpp"
-#include "theory/coverage.hpp"
 #include "theory/optimizers.hpp"
 
 namespace deepnorm {

@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "deepnorm/growth.hpp"
-#include "experiment/ladder.hpp"
 #include "experiment/verdict.hpp"
 #include "report/simulator/reports.hpp"
 #include "settings/settings.hpp"

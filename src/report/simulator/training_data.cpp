@@ -1,7 +1,9 @@
 #include <fmt/format.h>
 
+#include <map>
+
 #include "deepnorm/error.hpp"
-#include "experiment/training_run.hpp"
+#include "experiment/task.hpp"
 #include "report/simulator/reports.hpp"
 #include "settings/settings.hpp"
 #include "support/table.hpp"

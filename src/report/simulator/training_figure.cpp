@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "experiment/training_run.hpp"
+#include "experiment/task.hpp"
 #include "report/simulator/figure.hpp"
 #include "report/simulator/reports.hpp"
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <numeric>
 
-#include "experiment/statistics.hpp"
 #include "experiment/training_run.hpp"
 #include "report/simulator/reports.hpp"
 #include "support/numbers.hpp"
