@@ -190,8 +190,8 @@ Axis::Axis(const std::vector<double>& values, bool is_log, double start, double 
   low_ = std::ranges::min(shown);
   high_ = std::ranges::max(shown);
   // A narrow range would make noise look like growth.
-  const double least_span = is_log ? 1 : least_linear_span;
-  const double margin = std::max((least_span - (high_ - low_)) / 2, 0.04 * (high_ - low_));
+  const double least_range = is_log ? 1 : least_linear_span;
+  const double margin = std::max((least_range - (high_ - low_)) / 2, 0.04 * (high_ - low_));
   low_ -= margin;
   high_ += margin;
 }
