@@ -83,13 +83,14 @@ StackConstants evaluate_scheme(const Scheme& scheme, const Stack& stack, const D
   return constants;
 }
 
-/// The decoder comes first: the encoder's constants depend on it.
-Constants evaluate_scheme(const Model& model, const Recipe& recipe) {
+/// The decoder comes first: the encoder's constants depend on it. Fills in `depths`.
+Constants evaluate_scheme(const Model& model, const Recipe& recipe, PerSide<Depth>& depths) {
   Constants constants;
   for (const Side side : {Side::decoder, Side::encoder}) {
     if (!model.stacks[side]) continue;
     const bool under_decoder = side == Side::encoder && model.arch() == Arch::encdec;
-    Depth depth{.sublayers = static_cast<double>(model.stack(side).sublayers())};
+    Depth& depth = depths[side];
+    depth.sublayers = static_cast<double>(model.stack(side).sublayers());
     if (divides_by_base(recipe))
       depth.base_sublayers = static_cast<double>(recipe.base->stack(side).sublayers());
     if (under_decoder) {
@@ -126,7 +127,7 @@ void apply_fixed_constants(const Recipe& recipe, Constants& constants) {
 }
 
 /// After the fixed constants, which a run without an α of its own follows.
-void add_lower_runs(const Recipe& recipe, Side side, const Stack& stack,
+void add_lower_runs(const Recipe& recipe, Side side, const Stack& stack, const Depth& depth,
                     StackConstants& constants) {
   const Scheme& scheme = recipe.scheme;
   const Run top = constants.top();
@@ -144,7 +145,7 @@ void add_lower_runs(const Recipe& recipe, Side side, const Stack& stack,
     run.norm_sites = rule.norm_sites;
     const bool ends_stack = run.sublayers >= left;
     if (rule.alpha && !(ends_stack && recipe.alpha[side])) {
-      run.alpha = evaluate(*rule.alpha, {static_cast<double>(constants.sublayers)});
+      run.alpha = evaluate(*rule.alpha, depth);
       run.layer_number_powers.alpha = rule.alpha->layer_number_power;
     }
     run.sublayers = std::min(run.sublayers, left);
@@ -272,7 +273,8 @@ double StackConstants::gain_at(Role role, std::int64_t layer) const {
 Constants derive(const Model& model, const Recipe& recipe) {
   model.validate();
   if (recipe.base || recipe.base_width) require_base(model, recipe);
-  Constants constants = evaluate_scheme(model, recipe);
+  PerSide<Depth> depths;
+  Constants constants = evaluate_scheme(model, recipe, depths);
   apply_fixed_constants(recipe, constants);
   if (model.arch() == Arch::encdec) {
     constants.stacks[Side::encoder]->coupling =
@@ -281,7 +283,7 @@ Constants derive(const Model& model, const Recipe& recipe) {
   if (holds_reach(recipe)) hold_reach_at_base(model, recipe, constants);
   for (const Side side : model.sides()) {
     StackConstants& own = *constants.stacks[side];
-    add_lower_runs(recipe, side, model.stack(side), own);
+    add_lower_runs(recipe, side, model.stack(side), depths[side], own);
     if (recipe.base && takes_own_rule(recipe)) slow_branch_ends(recipe.base->stack(side), own);
     hold_decay(recipe.scheme, own);
     require_finite(own, recipe, side);
