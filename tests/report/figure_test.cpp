@@ -40,6 +40,26 @@ TEST_CASE("files of every stored format, from every version, open whole") {
   CHECK(versions > 0);
 }
 
+TEST_CASE("0.2.0's sweeps, verdicts and narrowed shards open whole") {
+  const std::string folder = source_path("tests/fixtures/sweeps-1/");
+  const auto merged = [&](const std::vector<std::string>& paths) {
+    return parse_json(merge_report(paths).json, "merged");
+  };
+  const JsonField sweep = saved(folder + "sweep.json");
+  const JsonField joined = merged({folder + "sweep-shard-1.json", folder + "sweep-shard-2.json"});
+  for (const int point : {0, 1}) {
+    const auto of = [&](const JsonField& result) {
+      return result["results"].items().at(0)["points"].items().at(point)["runs"].line();
+    };
+    CHECK(of(joined) == of(sweep));
+  }
+  for (const JsonField& document : {sweep, saved(folder + "judge.json")})
+    CHECK(figure_of(document).plots.at(0).lines.at(0).points.size() == 2);
+  const JsonField narrowed = merged({folder + "narrow-shard.json"})["settings"];
+  CHECK(narrowed["width"].number() == 64);
+  CHECK(narrowed["narrowed_from"].number() == 512);
+}
+
 TEST_CASE("the drawn line has the fitted slope, and passes through the points' centre") {
   const JsonField document = saved(source_path("tests/fixtures/schema-1/verify.json"));
   const PlotLine line = figure_of(document).plots.at(0).lines.at(0);

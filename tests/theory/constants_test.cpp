@@ -146,5 +146,16 @@ TEST_CASE("models and recipes that make no sense are refused") {
   CHECK_REFUSED(derive(model, {.scheme = {.name = "x", .alpha = {.power = 400}}}), "finite");
 }
 
+TEST_CASE("a lower run's alpha takes every factor of its rule") {
+  Scheme scheme{.name = "mine", .alpha = {.power = 0.25, .coupling_power = 0.25}};
+  scheme.lower_runs = {
+      {.sublayers = 1, .norm_sites = {.input = true, .sum = true}, .alpha = scheme.alpha}};
+  const StackConstants encoder = derive(Model::encoder_decoder(4, 100), {scheme})[Side::encoder];
+  REQUIRE(encoder.runs.size() == 2);
+  CHECK(encoder.runs[0].alpha == encoder.top().alpha);
+  CHECK_CLOSE(encoder.runs[0].alpha, std::pow(8 * encoder.coupling, 0.25), 1e-12);
+  CHECK(encoder.coupling != 1);
+}
+
 }  // namespace
 }  // namespace deepnorm
