@@ -19,10 +19,11 @@ constexpr double paper_alpha = 2;
 const double paper_beta = 1 / std::sqrt(8.0);
 const double xavier_ffn = std::sqrt(2.0 / 320);
 
-Json seen_tensor(const std::string& name, const char* role, int sublayer, double mean, double spread) {
+Json seen_tensor(const std::string& name, const char* role, int sublayer, double mean,
+                 double spread) {
   const bool is_matrix = spread > 0;
   const double count = is_matrix ? 64 * 256 : 64;
-  const std::vector<int> shape = !is_matrix                    ? std::vector{64}
+  const std::vector<int> shape = !is_matrix                   ? std::vector{64}
                                  : std::string(role) == "ffn" ? std::vector{256, 64}
                                                               : std::vector{64, 256};
   // Sums that differ, as those of two draws do.
@@ -57,7 +58,8 @@ Json seen_stack(double alpha, double absorbed) {
                          {"epsilon", 1e-5},
                          {"head_size", 0}});
     tensors.push_back(seen_tensor(name("up"), "ffn", k, 0, paper_beta * xavier_ffn));
-    tensors.push_back(seen_tensor(name("down"), "ffn_out", k, 0, absorbed * paper_beta * xavier_ffn));
+    tensors.push_back(
+        seen_tensor(name("down"), "ffn_out", k, 0, absorbed * paper_beta * xavier_ffn));
     tensors.push_back(seen_tensor(name("gain"), "norm", k, 1, 0));
   }
   const Json stack{{"width", 64},
@@ -65,7 +67,7 @@ Json seen_stack(double alpha, double absorbed) {
                    {"embeddings", Json::array()},
                    {"last_norm", Json::array()},
                    {"sublayers", sublayers}};
-  return {{"schema", 1},         {"unseen", Json::array()},  {"stacks", Json::array({stack})},
+  return {{"schema", 1},        {"unseen", Json::array()},  {"stacks", Json::array({stack})},
           {"tensors", tensors}, {"puzzles", Json::array()}, {"finite", true}};
 }
 
@@ -89,7 +91,8 @@ Observation observed(const Json& document) {
 
 std::string verdict_and_causes(const Assessment& audit) {
   std::string text = name_of(audit.verdict);
-  for (const Finding& finding : audit.findings) text += ' ' + worded(finding, Dialect::keywords).cause;
+  for (const Finding& finding : audit.findings)
+    text += ' ' + worded(finding, Dialect::keywords).cause;
   // Every sentence must find its facts.
   CHECK(worded(audit.doubts, Dialect::flags).size() == audit.doubts.size());
   CHECK(worded(audit.notes, Dialect::keywords).size() == audit.notes.size());
@@ -112,7 +115,8 @@ TEST_CASE("alpha passes written or absorbed, and neither twice nor never") {
 }
 
 TEST_CASE("an absorbed factor c needs the rate c, its square under SGD, and 1 under LAMB") {
-  for (const auto& [kind, right] : {std::pair("adam", 0.5), {"muon", 0.5}, {"sgd", 0.25}, {"lamb", 1.0}}) {
+  for (const auto& [kind, right] :
+       {std::pair("adam", 0.5), {"muon", 0.5}, {"sgd", 0.25}, {"lamb", 1.0}}) {
     for (const double rate : {0.25, 0.5, 1.0}) {
       CHECK(judged_as(with_optimizer(seen_stack(1, 0.5), kind, rate)) ==
             (rate == right ? "pass, absorbed" : "fail wrong_rate, absorbed"));
@@ -129,7 +133,9 @@ TEST_CASE("what was not seen or is not known is a doubt") {
   SECTION("gradients") { document["unseen"].push_back("gradients"); }
   SECTION("a role") { document["tensors"].push_back(seen_tensor("odd", "unknown", 3, 0, 0.1)); }
   SECTION("an unused norm") { document["tensors"][5]["role"] = "unreached"; }
-  SECTION("a multiplier") { document["puzzles"].push_back(Json::array({"uneven_multiplier", "3"})); }
+  SECTION("a multiplier") {
+    document["puzzles"].push_back(Json::array({"uneven_multiplier", "3"}));
+  }
   SECTION("an optimizer") {
     document = with_optimizer(document, "adam", 1);
     document["optimizers"][0]["groups"][0]["kind"] = nullptr;
@@ -148,7 +154,8 @@ TEST_CASE("a plan survives its JSON, and holds a model to its own numbers") {
   CHECK(judged_as(seen_stack(1, 0.5), &plan) == "pass, absorbed");
   CHECK(judged_as(seen_stack(1, 1), &plan) == "fail wrong_gain, absorbed");
   CHECK(judged_as(seen_stack(paper_alpha, 0.5), &plan) == "fail alpha_twice, absorbed");
-  CHECK(judged_as(with_optimizer(seen_stack(1, 0.5), "adam", 0.25), &plan) == "fail wrong_rate, absorbed");
+  CHECK(judged_as(with_optimizer(seen_stack(1, 0.5), "adam", 0.25), &plan) ==
+        "fail wrong_rate, absorbed");
 }
 
 TEST_CASE("a rehearsal is judged by its losses and its layers") {
@@ -157,10 +164,14 @@ TEST_CASE("a rehearsal is judged by its losses and its layers") {
     for (int i = 0; i < 4; ++i)
       layers.push_back({{"name", std::to_string(i)}, {"attention_logits", i == 2 ? logits : 1}});
     Json document = seen_stack(1, 1);
-    document["rehearsal"] = {{"losses", losses},          {"chance", 4},
-                             {"excess_loss", losses[0] - 4}, {"layers", layers},
-                             {"tensors", Json::array()},  {"stream_dropout", Json::array()},
-                             {"resumed", is_resumed},     {"heavy_dropout", Json::array()}};
+    document["rehearsal"] = {{"losses", losses},
+                             {"chance", 4},
+                             {"excess_loss", losses[0] - 4},
+                             {"layers", layers},
+                             {"tensors", Json::array()},
+                             {"stream_dropout", Json::array()},
+                             {"resumed", is_resumed},
+                             {"heavy_dropout", Json::array()}};
     return verdict_and_causes(diagnose(observed(document)));
   };
   CHECK(with({4.5, 6, 4, 3}, 1, false) == "pass");

@@ -36,13 +36,16 @@ TEST_CASE("repeated shards, a dead half and outliers fail at the right scale") {
       spoil(weights[fmt::format("layers.{}.linear1.weight", layer)].values);
     return summary(audited(weights));
   };
-  CHECK(with([](auto& all) { std::copy_n(all.begin(), all.size() / 2, all.end() - std::ssize(all) / 2); }) ==
-        "fail repeated_shards(ffn)");
+  CHECK(with([](auto& all) {
+          std::copy_n(all.begin(), all.size() / 2, all.end() - std::ssize(all) / 2);
+        }) == "fail repeated_shards(ffn)");
   CHECK_CONTAINS(with([](auto& all) {
                    for (std::size_t i = 0; i < all.size(); ++i) all[i] = all[i - i % 32 + i % 16];
-                 }), "repeated_shards(ffn)");
+                 }),
+                 "repeated_shards(ffn)");
   CHECK(with([](auto& all) {
-          for (std::size_t i = 0; i < all.size(); ++i) all[i] *= i < all.size() / 2 ? 0 : std::sqrt(2.0);
+          for (std::size_t i = 0; i < all.size(); ++i)
+            all[i] *= i < all.size() / 2 ? 0 : std::sqrt(2.0);
         }) == "fail dead_part(ffn)");
   CHECK_CONTAINS(with([](auto& all) { all[7] = -2; }), "fail outliers(ffn)");
 }

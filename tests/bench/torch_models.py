@@ -1,6 +1,6 @@
 """The figures of docs/pytorch.md and docs/diagnose.md.
 
-Usage: tests/python/run ../bench/torch_models.py slopes|cost|depth [FAMILY LAYERS]|rehearsal [FAMILY]
+tests/python/run ../bench/torch_models.py slopes|cost|depth [FAMILY LAYERS]|rehearsal [FAMILY]
 """
 
 import resource
@@ -75,7 +75,7 @@ def cost():
 
 
 def depth(family="bert", layers="1000"):
-    """The README's calls, without the rehearsal. It also runs on release 0.2.0, with its README's."""
+    """The README's calls, without the rehearsal. Release 0.2.0 runs its own README's."""
     model, example = tiny(family, int(layers))
     settings = {"scheme": "deepnorm" if family == "bert" else "completep", "base_layers": 6}
     start = time.process_time()

@@ -21,8 +21,9 @@ std::string script_after(const std::string& text, const std::string& lead) {
 
 TEST_CASE("the command under a growing update gives the multipliers of that run's scheme") {
   const Scratch scratch;
-  const std::string own =
-      scratch.write("own.json", R"({"norm": "post", "alpha": {"power": 0.25}, "beta": {"coefficient": 0.5, "power": -0.25}})");
+  const std::string own = scratch.write(
+      "own.json",
+      R"({"norm": "post", "alpha": {"power": 0.25}, "beta": {"coefficient": 0.5, "power": -0.25}})");
   for (const std::string& flags :
        {std::string("--arch decoder -M 24 --scheme deepnorm-lamb"),
         std::string("--arch encdec -N 24 -M 12 --encoder-pattern attn+ffn --exact"),
@@ -47,8 +48,8 @@ TEST_CASE("the command under a growing update gives the multipliers of that run'
 TEST_CASE("the audit that plan prints passes weights of that plan, and no others") {
   const Scratch scratch;
   for (const auto& [flags, beta] :
-       {std::pair{"", std::pow(32, -0.25)},
-        std::pair{" --scheme deepnorm-adam", std::pow(8, -0.5)}, std::pair{" --beta 0.6", 0.6}}) {
+       {std::pair{"", std::pow(32, -0.25)}, std::pair{" --scheme deepnorm-adam", std::pow(8, -0.5)},
+        std::pair{" --beta 0.6", 0.6}}) {
     CAPTURE(flags);
     const std::string script = script_after(
         calc(fmt::format("plan --arch encoder -N 4{}", flags)).out, "Then check the saved");

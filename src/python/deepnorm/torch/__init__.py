@@ -295,7 +295,11 @@ def verify(
     except (TypeError, ValueError):
         own = set()
     numbers = [trials, *(number for size in own for number in size)]
-    if len(own) < 2 or not all(isinstance(n, Integral) and n > 0 for n in numbers) or trials < 2:
+    if (
+        len(own) < 2
+        or not all(isinstance(n, Integral) and int(n) > 0 for n in numbers)
+        or trials < 2
+    ):
         raise InputError(
             "verify needs a list of two depths or more, or of (layers, width) as sizes, and two "
             "trials or more, all as positive whole numbers."

@@ -179,7 +179,8 @@ class Reader:
             elif weights or node.traits.joins or node.traits.moves or node.is_idle_guard:
                 stack += [(x, passed, False) for x in node.inputs if x is not weights]
                 if weights:
-                    self.routers.append(Branch(Product(*[weights] * 3, 0, 0, 0), Passage()))
+                    router = Product(weights, weights, weights, 0, 0, 0)
+                    self.routers.append(Branch(router, Passage()))
                     self._walk(self.routers[-1], State.ROUTER, with_masks=False)
             else:
                 self.loose_ends.append((node, passed))

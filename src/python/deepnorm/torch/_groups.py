@@ -175,7 +175,7 @@ def _built(cls: Any, groups: list[Group], options: Mapping[str, Any], kind: str,
         own["name"] = group["name"]
         if not group["weight_decay_multiplier"] and "weight_decay" in own:
             own["weight_decay"] = 0.0
-    built.__class__ = _multiplying(type(built))
+    built.__class__ = _multiplying(type(built))  # type: ignore[arg-type]
     return built
 
 

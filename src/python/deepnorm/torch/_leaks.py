@@ -24,7 +24,7 @@ def _changed(part: Tensor, whole: Tensor) -> Tensor:
     """Other values that the model is known to take."""
     if whole.is_floating_point():
         return part + whole.std() * normal(part.shape).to(part)
-    values = whole.unique()
+    values: Tensor = whole.unique()
     return values[(torch.searchsorted(values, part.contiguous()) + 1) % len(values)]
 
 
@@ -93,7 +93,7 @@ class _Passes:
         """Changes most tokens, since the last may be padding, and one among many weighs little."""
         size = self._length(axis)
         start = max(1, size // 4)
-        mask = arguments(self._example)[1].get("attention_mask")
+        mask: Any = arguments(self._example)[1].get("attention_mask")
         is_masked = isinstance(mask, Tensor) and mask.dim() == 2 and mask.shape[1] == size and axis
         if is_masked:
             start = max(1, int(mask[0].nonzero().float().nanquantile(0.25).nan_to_num()))

@@ -28,10 +28,8 @@ def _split_by_layer(names: list[str], others: list[str]) -> dict[str, tuple[str,
     split = {}
     for name in names:
         varying = (m for m in NUMBER.finditer(name) if len(values[name[: m.start()]]) > 1)
-        match = next(varying, None)
-        split[name] = (
-            (name[: match.start()], int(match[0]), name[match.end() :]) if match else (name, 0, "")
-        )
+        parts = ((name[: m.start()], int(m[0]), name[m.end() :]) for m in varying)
+        split[name] = next(parts, (name, 0, ""))
     return split
 
 
@@ -76,7 +74,7 @@ def counterparts(model: nn.Module, base: nn.Module) -> dict[str, tuple[str, int]
 
 
 def _numbers_in(module: nn.Module) -> dict[str, float]:
-    values = vars(module) | vars(getattr(module, "config", module)) | module._buffers
+    values: Any = vars(module) | vars(getattr(module, "config", module)) | module._buffers
     return {
         name: float(value)
         for name, value in values.items()

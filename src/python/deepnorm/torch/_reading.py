@@ -236,8 +236,8 @@ def read(trace: Trace) -> Reading:
     inside = {node for sublayer in sublayers for node in sublayer.addition.nodes}
     on_sums = {i for each in sublayers for i in range(each.addition.end.id, each.last_id + 1)}
     reached = reading.reached
-    for product in stacks[-1].heads if stacks else ():
-        reached |= {name: Use(name, "head") for name in product.weight.parameters}
+    for head in stacks[-1].heads if stacks else ():
+        reached |= {name: Use(name, "head") for name in head.weight.parameters}
     for node in live:
         if not node.inputs:
             reached |= {name: reached.get(name, Use(name, "outside")) for name in node.parameters}

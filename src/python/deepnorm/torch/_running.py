@@ -192,7 +192,7 @@ def model_kept(model: nn.Module) -> Iterator[None]:
     torch.set_autocast_cache_enabled(False)
     try:
         with _PROCESS, torch.inference_mode(False), torch.compiler.set_stance("force_eager"):
-            with torch.jit.optimized_execution(False):
+            with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
                 yield
     finally:
         torch.set_autocast_cache_enabled(has_cache)

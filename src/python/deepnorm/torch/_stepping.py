@@ -26,7 +26,10 @@ class Alone(TorchDispatchMode):
     """Raises where an operation would wait for other ranks."""
 
     supports_higher_order_operators = True
-    has_drawn = False
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.has_drawn = False
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         refuse_collective(op)

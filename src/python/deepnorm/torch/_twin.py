@@ -97,7 +97,7 @@ class Twin:
         for own, twin in self.of.items():
             vars(twin).update(vars(own))
             for hook in (own._backward_hooks or {}).values() if own.requires_grad else ():
-                twin.register_hook(hook)  # type: ignore[no-untyped-call]
+                twin.register_hook(hook)
         #: For each copy that is trained, the tensor that it stands in for.
         self.origins = {twin: own.detach() for own, twin in self.of.items() if own.requires_grad}
         self.of |= {each: self._cast(each.detach().clone()) for each in model.buffers()}
