@@ -20,13 +20,14 @@ class PrefetchQueue {
     spans_[added_++ % spans_.size()] = {first, first + floats};
   }
 
-  void fetch(Index lines) {
-    if (taken_ == added_) return;
+  /// The start of the next `floats` to fetch, or null. They may run past the span's end.
+  const float* take(Index floats) {
+    if (taken_ == added_) return nullptr;
     Span& span = spans_[taken_ % spans_.size()];
-    const Index floats = std::min(lines * line_floats, span.end - span.next);
-    for (Index i = 0; i < floats; i += line_floats) __builtin_prefetch(span.next + i, 0, 2);
-    span.next += floats;
+    const float* first = span.next;
+    span.next += std::min(floats, span.end - span.next);
     if (span.next == span.end) ++taken_;
+    return first;
   }
 
  private:

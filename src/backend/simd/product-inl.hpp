@@ -49,10 +49,11 @@ constexpr Index block_columns = 64;
 template <int Rows, int Vectors, class Access>
 HWY_INLINE void multiply_in_registers(const Tile& out, const TileProduct& p, Index row,
                                       Access first) {
-  constexpr Index multiply_adds_for_each_line = 320;
-  if (p.prefetches != nullptr) {
-    p.prefetches->fetch(Rows * Vectors * lanes * p.depth / multiply_adds_for_each_line);
-  }
+  // At most a line for each term: a burst of prefetches would hold up the loads behind it.
+  constexpr Index pace = (Vectors * lanes + 1) / 2;
+  const float* soon = p.prefetches == nullptr ? nullptr : p.prefetches->take(pace * p.depth);
+  const Index soon_step = soon == nullptr ? 0 : pace;
+  if (soon == nullptr) soon = p.a;
   Vector sums[Rows][Vectors];
 #pragma GCC unroll 8
   for (int r = 0; r < Rows; ++r) {
@@ -65,7 +66,8 @@ HWY_INLINE void multiply_in_registers(const Tile& out, const TileProduct& p, Ind
   const float* a = p.a + row * a_row;
   const float* b = p.b.at(0, first.column);
 #pragma GCC unroll 4
-  for (Index k = p.depth; k > 0; --k, a += a_depth, b += b_stride) {
+  for (Index k = p.depth; k > 0; --k, a += a_depth, b += b_stride, soon += soon_step) {
+    for (Index i = 0; i < pace; i += line_floats) __builtin_prefetch(soon + i, 0, 2);
     Vector right[Vectors];
 #pragma GCC unroll 4
     for (int v = 0; v < Vectors; ++v) right[v] = hn::LoadU(floats, b + v * lanes);
@@ -243,8 +245,9 @@ inline void multiply(const Tile& out, const TileProduct& p, Range rows, Range co
 /// xᵀ·x is symmetric: only the panels on and below the diagonal are multiplied, and the rest is
 /// their mirror image, which has the same bits.
 inline void multiply_symmetric(const Tile& out, const TileProduct& p) {
-  for (Index left = 0; left < out.columns; left += panel_vectors * lanes) {
-    const Range panel{left, std::min(left + panel_vectors * lanes, out.columns)};
+  constexpr Index width = 2 * lanes;
+  for (Index left = 0; left < out.columns; left += width) {
+    const Range panel{left, std::min(left + width, out.columns)};
     multiply(out, p, {left, out.rows}, panel);
     if (panel.end == out.rows) return;
     const Range rest{panel.end, out.rows};
