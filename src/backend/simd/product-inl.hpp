@@ -49,7 +49,8 @@ constexpr Index block_columns = 64;
 template <int Rows, int Vectors, class Access>
 HWY_INLINE void multiply_in_registers(const Tile& out, const TileProduct& p, Index row,
                                       Access first) {
-  // At most a line for each term: a burst of prefetches would hold up the loads behind it.
+  // A little with each term, since a burst would hold up the loads behind it. At two thirds of this
+  // pace, the queue falls behind the work, and then fetches what is no longer needed.
   constexpr Index pace = (Vectors * lanes + 1) / 2;
   const float* soon = p.prefetches == nullptr ? nullptr : p.prefetches->take(pace * p.depth);
   const Index soon_step = soon == nullptr ? 0 : pace;
