@@ -44,8 +44,8 @@ TEST_CASE("repeated shards, a dead half and outliers fail at the right scale") {
                  }),
                  "repeated_shards(ffn)");
   CHECK(with([](auto& all) {
-          for (std::size_t i = 0; i < all.size(); ++i)
-            all[i] *= i < all.size() / 2 ? 0 : std::sqrt(2.0);
+          for (auto& value : all) value *= std::sqrt(2.0);
+          std::fill_n(all.begin(), all.size() / 2, 0);
         }) == "fail dead_part(ffn)");
   CHECK_CONTAINS(with([](auto& all) { all[7] = -2; }), "fail outliers(ffn)");
 }

@@ -36,7 +36,7 @@ struct Assessment : AuditSummary {
   void add(Finding finding, const std::string& name);
 };
 
-Assessment judge(const Observation& seen, const Standard& standard);
+Assessment judge(const Observation& whole, const Standard& standard);
 /// By the rehearsal alone, with no scheme.
 Assessment diagnose(const Observation& seen);
 

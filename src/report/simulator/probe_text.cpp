@@ -76,7 +76,8 @@ std::string signs_table(const ProbeResult& result) {
     const auto [least, greatest] = std::minmax_element(ratios.begin(), ratios.end());
     const std::string low = significant(*least, 2);
     const std::string high = significant(*greatest, 2);
-    row.push_back(low == high ? low : low + " to " + high);
+    row.push_back(low);
+    if (low != high) row.back() += " to " + high;
     rows.front().resize(row.size(), "update / the paper's limit");
   }
   return '\n' + table_text(rows, "l");
