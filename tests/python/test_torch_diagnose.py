@@ -184,6 +184,12 @@ def test_it_needs_no_roles(family):
     assert (result["verdict"], len(result["layers"])) == ("pass", 4), result
 
 
+def test_dropout_in_experts_that_a_maximum_picks_is_no_leak():
+    torch.manual_seed(0)
+    model, example = tiny("switch_transformers", 4, transformers.AutoModelForSeq2SeqLM)
+    assert "sees_future" not in causes(dn.diagnose(model, example))
+
+
 def test_layer_scale_and_zeros_are_ordinary():
     model = nameless(4, lambda b, x: x + b.gamma * b.f(b.n(x)))
     for block in model:

@@ -32,7 +32,7 @@ class _Passes:
     def __init__(self, model: nn.Module, example: Example, reading: Reading, training: bool):
         self._model, self._example, self._training = model, example, training
         self._has_encoder = len(reading.stacks) > 1
-        self.has_experts = any(node.name == "topk" for node in reading.trace.nodes)
+        self.has_experts = any(node.name in ("topk", "nonzero") for node in reading.trace.nodes)
         self._rounding = 1e-5
         self.plain = self.output(lambda _: None)
 
