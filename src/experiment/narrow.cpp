@@ -1,8 +1,16 @@
 #include "experiment/narrow.hpp"
 
+#include <algorithm>
 #include <cmath>
 
 namespace deepnorm {
+namespace {
+
+double head_size_at(const Simulation& s, const Point& point, std::int64_t width) {
+  return static_cast<double>(s.shape.at_width(point.width).narrowed(width).size_of_head());
+}
+
+}  // namespace
 
 std::vector<std::int64_t> widths_to_measure(const Simulation& s, const Point& point) {
   // A shallow stack is cheap, and needs the width: query and key have a large share in it, which
@@ -21,6 +29,27 @@ Network measured_network(const Simulation& s, const Point& point, const Recipe& 
           widened(derive(point.model, recipe), point.model, recipe,
                   PerSide<std::int64_t>::filled(point.width)),
           {s.shape.at_width(point.width).narrowed(width), s.batch, s.sequence_length, s.trained}};
+}
+
+bool measures_head_size(const Simulation& s, const Point& point, std::int64_t width) {
+  const std::vector<std::int64_t>& widths = point.measured_widths;
+  return width != width_of_kinds(point) &&
+         head_size_at(s, point, width_of_kinds(point)) < head_size_at(s, point, point.width) &&
+         head_size_at(s, point, widths.back()) >= 2 * head_size_at(s, point, widths.front());
+}
+
+// A logit's step grows as the root of the head's size. What that adds to the output is orthogonal
+// to all else, even to other layers' part, so the squared rate is linear in the size.
+void restore_head_size(const Simulation& s, const Point& point, std::span<Trial> measured,
+                       double narrowest, double widest) {
+  const auto size = [&](std::size_t i) { return head_size_at(s, point, point.measured_widths[i]); };
+  const double slope = std::max(0.0, widest * widest - narrowest * narrowest) /
+                       (size(measured.size() - 1) - size(0));
+  for (std::size_t i = 0; i < measured.size(); ++i) {
+    const double missing = std::max(0.0, head_size_at(s, point, point.width) - size(i));
+    for (double* rate : {&measured[i].rate, &measured[i].reach[Group::query_key]})
+      *rate = std::sqrt(*rate * *rate + slope * missing);
+  }
 }
 
 // What the powers leave falls as 1/width, and so does a trial's variance. So this fits a line in

@@ -22,6 +22,14 @@ inline std::int64_t width_of_kinds(const Point& point) {
   return point.measured_widths[point.measured_widths.size() / 2];
 }
 
+/// Whether the run at this measured width must also give StepProbe::incoherent_rates().
+bool measures_head_size(const Simulation& simulation, const Point& point, std::int64_t width);
+
+/// Adds to a trial at each measured width what its smaller heads lack. `narrowest` and `widest` are
+/// its incoherent rates.
+void restore_head_size(const Simulation& simulation, const Point& point, std::span<Trial> measured,
+                       double narrowest, double widest);
+
 /// From a trial at each of the point's measured widths.
 Trial estimate(const Point& point, std::span<const Trial> measured);
 

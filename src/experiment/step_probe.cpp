@@ -105,13 +105,13 @@ std::vector<double> StepProbe::token_similarities(Backend& backend, Side side) c
 }
 
 void StepProbe::move_output(Backend& backend, Weights& weights, const Passes::Visit& on_block,
-                            std::optional<Group> only) {
+                            std::optional<Group> only, bool alternates) {
   const std::optional<double> learning_rate = settings_.learning_rate;
   for (const Side side : network_.sides()) {
     // The stepped model sees the same input, whose tangent is therefore 0.
     backend.combine(moved_.input(side), learning_rate ? 1 : 0, passes_.values().input(side), 0, {});
   }
-  step_.begin(backend, only);
+  step_.begin(backend, only, alternates);
   passes_.replay(backend, weights, [&](const Frame& frame) {
     if (learning_rate) {
       SteppedWeights stepped(frame, step_, *learning_rate);
@@ -189,6 +189,12 @@ void StepProbe::add_reaches(Backend& backend, Weights& weights, const Passes::Vi
     if (subtracts) backend.combine(rest_, 1, rest_, -1, change());
   }
   if (subtracts) record(groups.front(), rest_);
+}
+
+std::vector<double> StepProbe::incoherent_rates(Backend& backend, Weights& weights,
+                                                const Passes::Visit& on_block) {
+  move_output(backend, weights, on_block, Group::query_key, true);
+  return rates_of(backend, change());
 }
 
 }  // namespace deepnorm

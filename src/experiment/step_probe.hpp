@@ -45,12 +45,15 @@ class StepProbe {
   /// overwrites change().
   void add_reaches(Backend& backend, Weights& weights, const Passes::Visit& on_block,
                    std::vector<Trial>& trials);
+  /// After run(), likewise: the rates of query and key when what their layers share cancels.
+  std::vector<double> incoherent_rates(Backend& backend, Weights& weights,
+                                       const Passes::Visit& on_block);
 
  private:
   /// For each trial, after the forward pass.
   std::vector<double> token_similarities(Backend& backend, Side side) const;
   void move_output(Backend& backend, Weights& weights, const Passes::Visit& on_block,
-                   std::optional<Group> only = {});
+                   std::optional<Group> only = {}, bool alternates = false);
   /// For each trial, from a change of the output.
   std::vector<double> rates_of(Backend& backend, const Matrix& moved) const;
   /// The right side of Theorem 4.2 or 4.3 for each trial; NaN where they do not apply.

@@ -45,7 +45,7 @@ struct FitSample {
   double least_rate = HUGE_VAL;
   double greatest_rate = 0;
 
-  void add(const Point& point, double rate, double correction = 0) {
+  void add(const Point& point, double rate, double correction) {
     corrections.push_back(std::isfinite(correction) ? correction : 0);
     log_sizes.push_back(std::log(point.size()));
     log_rates.push_back(std::log(rate));
@@ -98,7 +98,7 @@ FitSample sample_of_kind(const Ladder& ladder, const std::string& name, double l
   for (const Rung& rung : ladder.rungs) {
     if (!rung.point.in_fit || rung.point.size() < least || !rung.kinds.contains(name)) continue;
     for (const double rate : rung.kinds.at(name)) {
-      if (rate > 0) sample.add(rung.point, rate);
+      if (rate > 0) sample.add(rung.point, rate, mean(width_corrections(rung.point)));
     }
   }
   return sample;

@@ -29,7 +29,8 @@ FirstStep::FirstStep(Arena& arena, const Network& network, Optimizer optimizer, 
   memory_gram_ = arena.take(tokens_, tokens_);
 }
 
-void FirstStep::begin(Backend& backend, std::optional<Group> only) {
+void FirstStep::begin(Backend& backend, std::optional<Group> only, bool alternates) {
+  alternates_ = alternates;
   only_ = only;
   backend.fill(squared_sizes_, 0);
   gram_held_.reset();
@@ -42,7 +43,8 @@ bool FirstStep::moves(const Module& owner, Part part) const {
 
 double FirstStep::factor(const Frame& frame, int module, Part part) const {
   const Module& own = frame.module(module);
-  return -frame.block.lr_multiplier(optimizer_, own, part) *
+  const double sign = alternates_ && frame.block.layer % 2 == 1 ? 1 : -1;
+  return sign * frame.block.lr_multiplier(optimizer_, own, part) *
          std::pow(width_ratio_, width_power(optimizer_, own.is_matrix(part)));
 }
 

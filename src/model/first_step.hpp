@@ -17,8 +17,9 @@ class FirstStep {
   FirstStep(Arena& arena, const Network& network, Optimizer optimizer, Trained trained,
             bool is_taken, int tile_threads, double width_ratio);
 
-  /// Starts a pass over the network, in which `only` that group moves, if one is given.
-  void begin(Backend& backend, std::optional<Group> only = {});
+  /// Starts a pass over the network, in which `only` that group moves, if one is given. If it
+  /// `alternates`, every other layer steps backward.
+  void begin(Backend& backend, std::optional<Group> only = {}, bool alternates = false);
   [[nodiscard]] bool moves(const Module& owner, Part part) const;
   /// Writes the module's scale·ΔW·x.
   void apply_matrix_change(const Matrix& out, const Frame& frame, int module);
@@ -49,6 +50,7 @@ class FirstStep {
   Trained trained_;
   double width_ratio_;
   std::optional<Group> only_;
+  bool alternates_ = false;
   Index tokens_;
   Tiles tiles_;
   /// One row, for each strip of tiles.

@@ -175,16 +175,22 @@ class ProbeSchedule {
   void run_job(const ProbeJob& job, const Worker& worker) const {
     Point& point = *job.plan->point;
     std::vector<std::vector<Trial>> measured(job.trials);
+    std::vector<std::vector<double>> incoherent;
     for (const std::int64_t width : point.measured_widths) {
       auto own = measured.begin();
-      for (const Trial& trial : run_at(width, job, worker)) (own++)->push_back(trial);
+      for (const Trial& trial : run_at(width, job, worker, incoherent)) (own++)->push_back(trial);
     }
-    for (std::int64_t i = 0; i < job.trials; ++i)
+    for (std::int64_t i = 0; i < job.trials; ++i) {
+      if (!incoherent.empty())
+        restore_head_size(simulation_, point, measured[i], incoherent[0][i], incoherent[1][i]);
       point.trials[job.first_trial + i * shards_] = estimate(point, measured[i]);
+    }
   }
 
+  /// Adds the trials' incoherent rates to `incoherent`, if this width needs them.
   [[nodiscard]] std::vector<Trial> run_at(std::int64_t width, const ProbeJob& job,
-                                          const Worker& worker) const {
+                                          const Worker& worker,
+                                          std::vector<std::vector<double>>& incoherent) const {
     const PointPlan& plan = *job.plan;
     const Network network = network_for(plan, width);
     StepSettings step = step_;
@@ -204,10 +210,12 @@ class ProbeSchedule {
     std::vector<Trial> trials = probe.run(worker.backend, *layout.weights, [&](const Frame&) {
       worker.advance(block_share * pass_share[visits++ / network.blocks()]);
     });
+    const auto poll = [&](const Frame&) { worker.advance(0); };
+    if (measures_head_size(simulation_, *plan.point, width))
+      incoherent.push_back(probe.incoherent_rates(worker.backend, *layout.weights, poll));
     const std::int64_t first_without = trials_with_kinds(result_.settings);
     if (job.first_trial >= first_without || width != width_of_kinds(*plan.point)) return trials;
-    probe.add_reaches(
-        worker.backend, *layout.weights, [&](const Frame&) { worker.advance(0); }, trials);
+    probe.add_reaches(worker.backend, *layout.weights, poll, trials);
     for (std::int64_t i = 0; i < job.trials; ++i) {
       if (job.first_trial + i * shards_ >= first_without) trials[i].reach = Trial{}.reach;
     }

@@ -45,7 +45,7 @@ def result(words: str) -> Any:
 
 
 def main() -> None:
-    draw, counts = random.Random(0), Counter[str]()
+    draw, counts = random.Random(1), Counter[str]()
     for width, layers, trials in SIZES * 6:
         words = f"measure --layers {layers} {drawn(draw, width)}"
         estimate = result(f"{words} --narrow")

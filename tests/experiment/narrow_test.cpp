@@ -61,5 +61,17 @@ TEST_CASE("an estimate is within 15% of a run at the real width", "[slow]") {
   }
 }
 
+TEST_CASE("an estimate makes up for the smaller heads of its runs", "[slow]") {
+  ProbeSettings settings = wide_probe(13, 1024);
+  settings.simulation.shape = {.width = 1024, .ffn = 256, .heads = 8, .kv_heads = 1};
+  settings.simulation.recipes = {{.scheme = scheme_named("keel")}};
+  settings.simulation.optimizer = Optimizer::adam;
+  settings.trials = 4;
+  const Point estimated = measure(settings).series[0].points[0];
+  settings.estimates_width = false;
+  settings.trials = 2;
+  CHECK_CLOSE(estimated.rate(), measure(settings).series[0].points[0].rate(), 0.08);
+}
+
 }  // namespace
 }  // namespace deepnorm
