@@ -72,6 +72,7 @@ TEST_CASE("--narrow answers for the real block, and says so wherever the result 
                              scratch.write("2.json", sim(run + " --shard 2/2").out);
   CHECK(sim("merge --json " + shards).json()["results"].line() == whole.json()["results"].line());
   CHECK_CONTAINS(sim("merge " + shards).out, "estimates for the real width");
+  CHECK_CONTAINS(sim("merge --csv " + shards).out, ",8192,true");
   const Outcome trained = sim("train -M 1 --steps 2 --json" + flags);
   CHECK(block_in(trained.json()["settings"]) == "64 224 8 1 8 swiglu rmsnorm rotary none none");
   CHECK_CONTAINS(sim("train -M 1 --steps 2" + flags).out, "Narrowed from width 8192");

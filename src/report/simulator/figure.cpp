@@ -60,7 +60,10 @@ Figure figure_of(const JsonField& document) {
   if (s.narrowed_from) figure.notes.push_back(narrowing_text(s));
   if (probe.estimates_width) {
     const std::string note = estimate_text(plan_probe(probe, false).series.front().points);
-    if (!note.empty()) figure.notes.push_back(note);
+    if (!note.empty()) {
+      figure.notes.push_back(note);
+      for (Plot& plot : figure.plots) plot.title += " (estimated)";
+    }
   }
   const Json settings = table.save();
   for (const auto& item : settings.items()) {

@@ -106,6 +106,8 @@ std::string probe_csv(const std::string& json) {
   const bool is_outside = result.contains("source");
   if (is_outside) rows.front().emplace_back("layers");
   rows.front().emplace_back("width");
+  const bool estimates = !is_outside && result["settings"].value("narrow", false);
+  if (estimates) rows.front().emplace_back("estimated");
   for (auto& s : result["results"]) {
     for (auto& p : s["points"]) {
       Row& row = rows.emplace_back(
@@ -115,6 +117,7 @@ std::string probe_csv(const std::string& json) {
                    p["starting_lr"]}));
       if (is_outside) row.push_back(p["layers"].dump());
       row.push_back(csv_row({p["width"]}).front());
+      if (estimates) row.emplace_back(p["measured_widths"].size() > 1 ? "true" : "false");
     }
   }
   return csv_text(rows);
