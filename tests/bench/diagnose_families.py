@@ -1,8 +1,9 @@
 """Diagnoses every stock transformers family that builds, and timm's ViT, DeiT-III and BEiT.
 
-Usage: tests/python/run ../bench/diagnose_families.py first|second|FAMILY...
+Usage: tests/python/run ../bench/diagnose_families.py first|second|FAMILY...|train FAMILY...
 
 A hash of the name deals the families into two halves. The thresholds were set on the first.
+`train` shows what a first loss that is too high costs, against the same model with smaller logits.
 """
 
 import collections
@@ -18,9 +19,10 @@ import deepnorm.torch as dn
 import torch
 import transformers
 from families import example_for, tiny_config
+from transfer import batch
 from transformers.models.auto import modeling_auto
 
-LAYERS, MOST_PARAMETERS = 4, 30e6
+LAYERS, MOST_PARAMETERS, STEPS = 4, 30e6, 300
 #: AdamW's usual peak rates, for a language model and for a vision Transformer.
 RATE, VISION_RATE = 3e-4, 1e-3
 TIMM = ("vit_tiny_patch16_224", "deit3_small_patch16_224", "beit_base_patch16_224")
@@ -53,7 +55,40 @@ def builds(family: str) -> Iterator[tuple[torch.nn.Module, Any, float]]:
             yield model, example, RATE
 
 
+def trained(family: str, scales_logits: bool) -> float:
+    """The held-out loss on text: of masked bytes for an encoder, and otherwise of the next."""
+    torch.manual_seed(0)
+    model, _, lr = next(builds(family))
+    generator, optimizer = (
+        torch.Generator().manual_seed(0),
+        torch.optim.AdamW(model.parameters(), lr),
+    )
+
+    def logits_and_labels(**which: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        ids = batch(generator, **which)["input_ids"]
+        if "MaskedLM" in type(model).__name__:
+            hidden = torch.rand(ids.shape, generator=generator) < 0.15
+            return model(ids.masked_fill(hidden, 2)).logits[hidden], ids[hidden]
+        source, ids = ids.chunk(2, 1) if model.config.is_encoder_decoder else (ids, ids)
+        more = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
+        return model(source, **more).logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten()
+
+    scale = 1 / logits_and_labels()[0].detach().std() if scales_logits else 1
+    for _ in range(STEPS):
+        logits, labels = logits_and_labels()
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(scale * logits, labels).backward()
+        optimizer.step()
+    model.eval()
+    logits, labels = logits_and_labels(held_out=True, size=256)
+    return torch.nn.functional.cross_entropy(scale * logits, labels).item()
+
+
 def main(*words: str) -> None:
+    if words[0] == "train":
+        for family in words[1:]:
+            print(f"{family}: {trained(family, False):.2f}, and {trained(family, True):.2f} scaled")
+        return
     names = [
         *modeling_auto.MODEL_MAPPING_NAMES,
         *(TIMM if importlib.util.find_spec("timm") else ()),
