@@ -177,7 +177,7 @@ def test_copies_have_the_hooks_and_attributes_and_leave_no_state():
     assert (model[0].log, model[0].count) == ([], 0)
 
 
-@pytest.mark.parametrize("family", ["albert", "mamba", "mixtral", "longformer"])
+@pytest.mark.parametrize("family", ["albert", "mamba", "mixtral", "longformer", "olmo2"])
 def test_it_needs_no_roles(family):
     model, example = tiny(family, 4)
     result = dn.diagnose(model, example, AdamW(model.parameters(), 3e-4))

@@ -47,10 +47,12 @@ std::string list_of(const std::string& name) {
 }
 
 /// Additions make the stream grow as the layer's number at most, but for a jump at an output norm.
+/// Behind that jump they add about as much in each layer, where a factor adds more and more.
 bool multiplies(const std::vector<RehearsedLayer>& layers) {
+  const auto gain = [&](std::size_t i) { return layers[i].stream_rms - layers[i - 1].stream_rms; };
   for (std::size_t i = layers.size() / 2; i < layers.size() && i > 0; ++i) {
-    const double ratio = layers[i].stream_rms / layers[i - 1].stream_rms;
-    if (!(ratio > static_cast<double>(i + 1) / static_cast<double>(i))) return false;
+    if (!(gain(i) > layers[i - 1].stream_rms / static_cast<double>(i))) return false;
+    if (i > 1 && gain(i) < gain(i - 1)) return false;
   }
   return layers.size() > 2;
 }
