@@ -320,12 +320,17 @@ def test_mistakes_in_the_optimizer():
     other.param_groups = right.param_groups
     assert audit(other)["verdict"] == "inconclusive"
     assert audit(other, steps_like="adam", rehearse=False)["verdict"] == "pass"
+
+
+@pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="this torch has no Muon")
+def test_muon_beside_adamw():
+    model = nameless(4)
     groups = groups_for(model, optimizer="muon")
     pair = [
         torch.optim.Muon([group for group in groups if group["use_muon"]]),
         torch.optim.AdamW([group for group in groups if not group["use_muon"]]),
     ]
-    assert audit(pair, lr=1e-3)["verdict"] == "pass"
+    assert dn.audit(model, tokens(), optimizer=pair, base_layers=1, lr=1e-3)["verdict"] == "pass"
 
 
 class DividedInBlocks(nn.TransformerEncoderLayer):

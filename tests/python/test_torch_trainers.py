@@ -103,5 +103,6 @@ def on_each_rank(rank, folder):
     distributed.destroy_process_group()
 
 
+@pytest.mark.skipif(not hasattr(torch.cpu.Stream, "record_event"), reason="FSDP2 needs a GPU here")
 def test_two_ranks(tmp_path):
     torch.multiprocessing.spawn(on_each_rank, (tmp_path,), nprocs=2)
