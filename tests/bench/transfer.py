@@ -4,7 +4,7 @@
     tests/python/run ../bench/transfer.py report                   prints the manual's table
     tests/python/run ../bench/transfer.py plot FILE.svg            needs matplotlib
 
-A run that the file has already is not repeated. All of them take about an hour of one core.
+A run that the file has already is not repeated. All of them take about two hours of one core.
 """
 
 import csv
@@ -165,6 +165,8 @@ def main(command: str, *words: str) -> None:
     tuned = best_rate(family, "base", 2**-8)
     for rule in rules or RULES[family]:
         best_rate(family, rule, tuned)
+        if (family, rule) == ("openai-gpt", "stock"):  # It stalls there, which hides the way down.
+            best_rate(family, rule, tuned / 16)
 
 
 if __name__ == "__main__":
