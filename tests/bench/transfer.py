@@ -152,7 +152,9 @@ def plot(path: str) -> None:
             if rule == "base":
                 panel.axvline(rates[losses.index(min(losses))], color="0.85", zorder=0)
         panel.set(title=family, xlabel="learning rate", ylabel="held-out loss")
-        panel.legend(fontsize=8)
+    lines = {line.get_label(): line for panel in panels for line in panel.lines}
+    named = [line for label, line in lines.items() if not label.startswith("_")]
+    figure.legend(handles=named, loc="outside lower center", ncols=len(named))
     figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 

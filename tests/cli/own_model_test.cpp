@@ -96,6 +96,15 @@ TEST_CASE("a model's own multipliers, output norms and value width are reported"
   CHECK_CLOSE(tensors.at(2)["std"].number(), std::pow(288, -0.25) * std::sqrt(2.0 / 22), 1e-14);
 }
 
+TEST_CASE("plan scales the queries of an attention that does not scale its logits") {
+  const Scratch scratch;
+  scratch.write("config.json", R"({"model_type": "t5", "num_layers": 2, "d_model": 64, "d_ff": 96,
+                                   "num_heads": 4, "d_kv": 16})");
+  const auto tensors = calc("plan --json --config " + scratch.path()).json()["tensors"].items();
+  CHECK_CLOSE(tensors.at(0)["std"].number(), 0.125 / 4, 1e-14);
+  CHECK_CLOSE(tensors.at(1)["std"].number(), 0.125, 1e-14);
+}
+
 TEST_CASE("plan gives factors, fused slices and the warning about a tied head") {
   const Scratch scratch;
   scratch.write("config.json", mixtral_like);

@@ -140,7 +140,7 @@ TEST_CASE("the rules for the families hold no misspelled setting") {
            "about types section if hint arch post_norm input_norm inner_norm output_norm deepnorm "
            "alpha alpha_is_root_sublayers beta branch branch_times_root_layers pattern "
            "pattern_doubt norm gated layer_kinds irregular shared_depth rotary rotary_share "
-           "other_logits rotary_skips_layers rotary_pairs_neighbours bare_norms "
+           "other_logits unscaled_logits rotary_skips_layers rotary_pairs_neighbours bare_norms "
            "windowed state_space fused_by_head biases qk_norm latent_attention ffn_doubt "
            "ffn_counts_gate attention_doubt layers_in_a_block "
            "gated_ffn_factor gated_ffn_rounds_up_to gated_ffn_rounds_down_to",

@@ -100,12 +100,16 @@ def draw(model, seen, beta_on_values):
     stacks = {stack["stack"]: stack for stack in seen["stacks"]}
     patterns = {f"{side}_pattern": stack["pattern"] for side, stack in stacks.items()}
     constants = deepnorm.calc(arch=seen["arch"], N=seen["N"], M=seen["M"], **patterns)
+    config = model.config
+    head_size = config.hidden_size / config.num_heads if config.model_type == "gpt_neo" else 1
+    unscaled_root = getattr(config, "d_kv", head_size) ** 0.5  # These leave it to the queries.
     for tensor in seen["tensors"]:
         role = tensor["role"].removeprefix("cross_")
         if role not in MATRICES:
             continue
         beta = constants[seen["stacks"][tensor["stack"]]["stack"]]["beta"]
         gain = 1 if role in "qk" or (role == "v" and not beta_on_values) else beta
+        gain /= unscaled_root if role == "q" else 1
         weight = model.get_parameter(tensor["name"]).data.movedim(tensor["axis"] or 0, 0)
         for start, stop in tensor["rows"] or [(0, None)]:
             weight[start:stop].normal_(0, gain * (2 / sum(tensor["shape"])) ** 0.5)

@@ -1,5 +1,7 @@
 #include <fmt/format.h>
 
+#include <cmath>
+
 #include "audit/base_init.hpp"
 #include "commands/calculator/handlers.hpp"
 #include "support/lists.hpp"
@@ -157,6 +159,13 @@ struct PlanHandler {
     const Answer& answer = plan.answer;
     plan.tensors = plan_initialization(answer.model, answer.constants, plan.shapes);
     resize_values(arguments, plan);
+    // Where attention does not divide its logits by the head size's root, the queries must.
+    for (PlannedTensor& tensor : plan.tensors) {
+      if (tensor.matrix.role != Role::query || !arguments.config_says("unscaled_logits")) continue;
+      const double root = std::sqrt(static_cast<double>(tensor.matrix.head_size));
+      tensor.gain /= root;
+      tensor.deviation /= root;
+    }
     // Hugging Face leaves the key out where it has its default, which for most families is true.
     plan.may_tie_head = arguments.config() == nullptr ||
                         says_tied(arguments).value_or(answer.model.arch() != Arch::encoder);
