@@ -72,7 +72,7 @@ class Docs(unittest.TestCase):
         with workspace() as folder:
             results = json.loads(shell(as_script(verify + " --json"), folder).stdout)["results"]
             self.assertEqual({each["scheme"]: each["verdict"] for each in results},
-                             {"deepnorm": "bounded", "preln": "grows", "sandwich": "grows",
+                             {"deepnorm": "bounded", "own": "grows",
                               "completep": "bounded"})
             # Its 300 steps and 3 trials take minutes.
             done = shell(as_script(sweep + " --steps 20 --trials 1"), folder)
