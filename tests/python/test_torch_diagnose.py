@@ -32,6 +32,7 @@ def test_a_stock_model_passes_and_is_drawn():
     assert layers[0]["attention_logits"] == pytest.approx(0.0256, rel=0.15)
     assert 0.5 < sum(layer["update_share"] for layer in layers) < 1
     assert "Token similarity" in result.svg() and "model.layers.3" in result.html()
+    assert result.svg().count(">8</text>") == 1  # Only the loss's axis runs to the eighth step.
     assert "the optimizer and its steps" in str(dn.diagnose(model, example))
 
 

@@ -243,7 +243,9 @@ std::string grid_svg(const std::vector<Plot>& plots) {
       plots.size() > 1 ? 2 * canvas_width : canvas_width, height * static_cast<double>(rows),
       escaped(join(plots, "; ", &Plot::title)));
   for (std::size_t i = 0; i < plots.size(); ++i) {
-    const std::string drawing = Canvas(plots[i], plots).drawing();
+    std::vector<Plot> alike = plots;
+    std::erase_if(alike, [&](const Plot& other) { return other.y_label != plots[i].y_label; });
+    const std::string drawing = Canvas(plots[i], alike).drawing();
     const std::size_t row = i / 2;
     svg += i == 0 ? drawing
                   : fmt::format("<g transform=\"translate({} {})\">\n{}</g>\n",

@@ -42,8 +42,8 @@ struct Plot {
   std::string gap_label = "missing or 0";
 };
 
-/// One SVG element, which stands alone or inside HTML: panels with the same axes, two abreast.
-/// Lines differ in marker as well as colour.
+/// One SVG element, which stands alone or inside HTML: panels, two abreast. Those of one
+/// quantity share their axes. Lines differ in marker as well as colour.
 std::string grid_svg(const std::vector<Plot>& plots);
 inline std::string plot_svg(const Plot& plot) { return grid_svg({plot}); }
 
