@@ -267,7 +267,8 @@ TEST_CASE("in an unknown family, a key that bears on the answer is read or stops
       {"size_per_head: 6", "--head-size"},
       {"hidden_act: gelu, ff_glu: true", "--activation"},
       {"mlp_class_name: NovelMLP", "--activation"}};
-  for (const auto& [keys, flag] : stops) {
+  for (const auto& [given, flag] : stops) {
+    const auto& keys = given;  // clang 14 cannot capture a structured binding.
     CAPTURE(keys);
     CHECK_REFUSED(with(keys), "or give " + flag + '.');
   }
