@@ -10,7 +10,7 @@ namespace deepnorm {
 namespace {
 
 ProbeSettings wide_probe(std::int64_t layers, std::int64_t width) {
-  ProbeSettings settings{.simulation = Simulation(Model::decoder_only(layers))};
+  ProbeSettings settings{.simulation = Simulation{.model = Model::decoder_only(layers)}};
   settings.simulation.shape = {.width = width, .ffn = width, .heads = width / 64};
   settings.estimates_width = true;
   return settings;

@@ -132,7 +132,7 @@ TEST_CASE("an outside update that vanishes with depth is inconclusive") {
 
 TEST_CASE("a ladder starts at the base, and runs to at least 8 times that") {
   for (const auto& [base, layers] : {std::pair{12, 32}, {24, 80}, {2, 400}, {40, 8}}) {
-    Simulation simulation(Model::decoder_only(layers));
+    Simulation simulation{.model = Model::decoder_only(layers)};
     simulation.recipes = {{.scheme = scheme_named("completep"), .base = Model::decoder_only(base)}};
     std::vector<Point> points = plan_probe({.simulation = simulation}, true).series[0].points;
     std::erase_if(points, [](const Point& point) { return !point.in_fit; });
