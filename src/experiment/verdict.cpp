@@ -97,8 +97,9 @@ FitSample sample_of_kind(const Ladder& ladder, const std::string& name, double l
   FitSample sample;
   for (const Rung& rung : ladder.rungs) {
     if (!rung.point.in_fit || rung.point.size() < least || !rung.kinds.contains(name)) continue;
+    const double correction = mean(width_corrections(rung.point));
     for (const double rate : rung.kinds.at(name)) {
-      if (rate > 0) sample.add(rung.point, rate, mean(width_corrections(rung.point)));
+      if (rate > 0) sample.add(rung.point, rate, correction);
     }
   }
   return sample;

@@ -8,7 +8,7 @@
 
 namespace deepnorm::simd {
 
-/// Memory that is about to be used. The matrix product fetches a little of it with each tile, so a
+/// Memory that is about to be used. The matrix product fetches a little of it with each term, so a
 /// tape streams in from main memory while the multipliers work, not while they wait.
 class PrefetchQueue {
  public:

@@ -142,6 +142,16 @@ void resize_values(Arguments& arguments, Plan& plan) {
   }
 }
 
+/// Where attention does not divide its logits by the head size's root, the queries must.
+void scale_queries(Plan& plan) {
+  for (PlannedTensor& tensor : plan.tensors) {
+    if (tensor.matrix.role != Role::query) continue;
+    const double root = std::sqrt(static_cast<double>(tensor.matrix.head_size));
+    tensor.gain /= root;
+    tensor.deviation /= root;
+  }
+}
+
 struct PlanHandler {
   Plan plan{};
 
@@ -159,13 +169,7 @@ struct PlanHandler {
     const Answer& answer = plan.answer;
     plan.tensors = plan_initialization(answer.model, answer.constants, plan.shapes);
     resize_values(arguments, plan);
-    // Where attention does not divide its logits by the head size's root, the queries must.
-    for (PlannedTensor& tensor : plan.tensors) {
-      if (tensor.matrix.role != Role::query || !arguments.config_says("unscaled_logits")) continue;
-      const double root = std::sqrt(static_cast<double>(tensor.matrix.head_size));
-      tensor.gain /= root;
-      tensor.deviation /= root;
-    }
+    if (arguments.config_says("unscaled_logits")) scale_queries(plan);
     // Hugging Face leaves the key out where it has its default, which for most families is true.
     plan.may_tie_head = arguments.config() == nullptr ||
                         says_tied(arguments).value_or(answer.model.arch() != Arch::encoder);
