@@ -32,7 +32,7 @@ bool JsonField::is_null() const { return json_->is_null(); }
 bool JsonField::is_object() const { return json_->is_object(); }
 bool JsonField::is_array() const { return json_->is_array(); }
 bool JsonField::is_text() const { return json_->is_string(); }
-bool JsonField::has(std::string_view key) const { return json_->contains(std::string(key)); }
+bool JsonField::has(std::string_view key) const { return json_->contains(key); }
 
 std::string JsonField::line() const {
   const std::optional<double> real = is_text()                  ? parse_real(text())
@@ -51,14 +51,16 @@ JsonField JsonField::child(const nlohmann::json& json, std::string_view step) co
 
 JsonField JsonField::operator[](std::string_view key) const {
   if (!is_object()) refuse("an object");
-  if (!has(key)) throw InputError(fmt::format("{} lacks the key \"{}\".", place(), key));
-  return child(json_->at(std::string(key)), key);
+  const auto member = json_->find(key);
+  if (member == json_->end())
+    throw InputError(fmt::format("{} lacks the key \"{}\".", place(), key));
+  return child(*member, key);
 }
 
 std::optional<JsonField> JsonField::optional(std::string_view key) const {
   if (is_object() && !has(key)) return std::nullopt;
-  const JsonField member = (*this)[key];
-  return member.is_null() ? std::nullopt : std::optional(member);
+  JsonField member = (*this)[key];
+  return member.is_null() ? std::nullopt : std::optional(std::move(member));
 }
 
 std::vector<JsonField> JsonField::items() const {

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
-#include <set>
 
 #include "deepnorm/error.hpp"
 #include "formats/json_field.hpp"
@@ -63,31 +62,30 @@ std::string made_strict(std::string_view text) {
   return strict;
 }
 
-/// A pass that builds nothing, so that bad nesting costs no memory. It also sees repeated keys,
-/// which a parsed document no longer shows.
-struct Inspection final : nlohmann::json_sax<nlohmann::json> {
-  explicit Inspection(JsonDocument& into, std::size_t bytes) : document(into), size(bytes) {}
+/// Builds the document. Unlike the library's parser, it stops at bad nesting and sees repeated
+/// keys.
+struct Builder final : nlohmann::json_sax<nlohmann::json> {
+  explicit Builder(JsonDocument& into, std::size_t bytes) : document(into), size(bytes) {}
 
-  bool null() override { return true; }
-  bool boolean(bool /*value*/) override { return true; }
-  bool number_integer(std::int64_t /*value*/) override { return true; }
-  bool number_unsigned(std::uint64_t /*value*/) override { return true; }
-  bool number_float(double /*value*/, const std::string& /*text*/) override { return true; }
-  bool string(std::string& /*value*/) override { return true; }
-  bool binary(binary_t& /*value*/) override { return true; }
-  bool start_array(std::size_t count) override { return start_object(count); }
+  bool null() override { return put(nullptr); }
+  bool boolean(bool value) override { return put(value); }
+  bool number_integer(std::int64_t value) override { return put(value); }
+  bool number_unsigned(std::uint64_t value) override { return put(value); }
+  bool number_float(double value, const std::string& /*text*/) override { return put(value); }
+  bool string(std::string& value) override { return put(value); }
+  bool binary(binary_t& /*value*/) override { return false; }
+  bool start_array(std::size_t /*count*/) override { return start(nlohmann::json::array()); }
+  bool start_object(std::size_t /*count*/) override { return start(nlohmann::json::object()); }
   bool end_array() override { return end_object(); }
-  bool start_object(std::size_t /*count*/) override {
-    require_nesting(open.size() + 1, document.source);
-    open.emplace_back();
-    return true;
-  }
   bool end_object() override {
     open.pop_back();
     return true;
   }
   bool key(std::string& name) override {
-    if (!open.back().insert(name).second) document.repeated_keys.insert(name);
+    const auto [member, is_new] =
+        open.back()->get_ref<nlohmann::json::object_t&>().try_emplace(name);
+    if (!is_new) document.repeated_keys.insert(name);
+    place = &member->second;
     return true;
   }
   bool parse_error(std::size_t position, const std::string& /*token*/,
@@ -99,10 +97,24 @@ struct Inspection final : nlohmann::json_sax<nlohmann::json> {
                                  printable(cause)));
   }
 
+  bool put(nlohmann::json value) {
+    if (!open.empty() && open.back()->is_array()) place = &open.back()->emplace_back();
+    *place = std::move(value);
+    return true;
+  }
+  bool start(nlohmann::json empty) {
+    require_nesting(open.size() + 1, document.source);
+    put(std::move(empty));
+    open.push_back(place);
+    return true;
+  }
+
   JsonDocument& document;
   std::size_t size;
-  /// The keys so far of each object or list that is open.
-  std::vector<std::set<std::string>> open;
+  std::shared_ptr<nlohmann::json> root = std::make_shared<nlohmann::json>();
+  /// Where the next value goes, and the objects and lists that are open.
+  nlohmann::json* place = root.get();
+  std::vector<nlohmann::json*> open;
 };
 
 }  // namespace
@@ -110,9 +122,9 @@ struct Inspection final : nlohmann::json_sax<nlohmann::json> {
 JsonField parse_json(std::string_view text, const std::string& source) {
   const std::string strict = made_strict(text);
   JsonDocument document{.source = source};
-  Inspection inspection(document, strict.size());
-  nlohmann::json::sax_parse(strict, &inspection);
-  document.root = std::make_shared<nlohmann::json>(nlohmann::json::parse(strict));
+  Builder builder(document, strict.size());
+  nlohmann::json::sax_parse(strict, &builder);
+  document.root = builder.root;
   return JsonField(std::move(document));
 }
 

@@ -43,7 +43,7 @@ Observation by_name(const JsonField& document, Observation seen) {
   return seen;
 }
 
-ModelAssessment assess(const std::string& observation, const std::optional<std::string>& plan,
+ModelAssessment assess(const std::string& observation, const SavedPlan* saved,
                        const std::map<std::string, std::string>& keywords, bool strict,
                        bool is_applied) {
   Standard standard{.strict = strict, .is_applied = is_applied};
@@ -55,10 +55,9 @@ ModelAssessment assess(const std::string& observation, const std::optional<std::
   base.read(arguments);
 
   const JsonField document = parse_json(observation, "the observation");
-  std::optional<SavedPlan> saved;
-  if (plan) standard.plan = &saved.emplace(parse_json(*plan, "the plan")).plan;
-  Observation seen =
-      document.has("stacks") ? read_observation(document) : by_name(document, saved.value().seen);
+  if (saved) standard.plan = &saved->plan;
+  Observation seen = saved && !document.has("stacks") ? by_name(document, saved->seen)
+                                                      : read_observation(document);
   const bool differs =
       saved && !saved->plan.is_relative && seen.model && *seen.model != saved->target->model;
   if (differs && seen.doubts.empty() && seen.puzzles.empty()) {

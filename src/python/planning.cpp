@@ -75,27 +75,28 @@ Report make_plan(const std::string& text, const Keywords& keywords, const std::s
   }
   Json json = plan_head(made);
   json.update(model_plan_json(plan));
-  Report report = Draft{model_plan_text(plan), json}.finish();
+  Report report = Draft{model_plan_text(plan), std::move(json)}.finish();
   report.messages = arguments.send_messages();
   return report;
 }
 
-/// Checks a saved plan, and gives it back with each value in one form.
-Report load_plan(const JsonField& document) {
-  const SavedPlan saved(document);
+/// Checks a saved plan. The report has each value in one form.
+std::pair<SavedPlan, Report> load_plan(const JsonField& document) {
+  SavedPlan saved(document);
   Json json;
   for (const auto& [key, value] : document.members()) {
     if (key != "tensors" && key != "groups") json[key] = Json::parse(value.line());
   }
   json.update(model_plan_json(saved.plan));
-  return Draft{model_plan_text(saved.plan), json}.finish();
+  Report report = Draft{model_plan_text(saved.plan), std::move(json)}.finish();
+  return {std::move(saved), std::move(report)};
 }
 
 /// Throws unless the plan may be applied. Its JSON has the factors for the tensors that it
 /// rescales.
-Report check_apply(const std::string& plan_text, const std::string& values, bool may_redraw,
+Report check_apply(const SavedPlan& saved, const std::string& values, bool may_redraw,
                    bool has_stepped) {
-  const ModelPlan plan = read_model_plan(parse_json(plan_text, "the plan"));
+  const ModelPlan& plan = saved.plan;
   const JsonField document = parse_json(values, "the values");
   std::vector<Look> looks;
   for (const JsonField& field : document["tensors"].items()) looks.push_back(read_look(field));
@@ -125,6 +126,7 @@ void bind_planning(nb::module_& module) {
   using nb::arg;
   module.def("make_plan", make_plan, arg("document"), nb::kw_only(), arg("recipe"),
              arg("optimizer"), arg("muon_scaling").none(), arg("runs"));
+  const nb::class_<SavedPlan> saved(module, "SavedPlan");
   module.def("load_plan",
              [](const std::string& text) { return load_plan(parse_json(text, "the plan")); });
   module.def("load_plan_file", [](const std::string& path) {

@@ -20,7 +20,7 @@ from torch import nn
 
 from .._call import Result
 from .._core import InputError
-from ._running import Example, plain_name, runnable, unwrapped
+from ._running import Example, collector_paused, plain_name, runnable, unwrapped
 from .checks.calls import audit, diagnose, inspect, measure, verify
 from .checks.sweep import sweep
 from .checks.twin import Optimizers, listed
@@ -29,7 +29,7 @@ from .optimizers.resuming import guard_distributed_checkpoints
 from .optimizers.trainer import attach
 from .planning import migration
 from .planning.plan import made
-from .planning.saved import Plan, is_plan, loaded, parameters_of, refuse_beside_plan
+from .planning.saved import Loaded, Plan, is_plan, loaded, parameters_of, refuse_beside_plan
 from .planning.values import initialize
 
 __all__ = [
@@ -57,10 +57,10 @@ sys.modules[f"{__name__}._migration"], sys.modules[f"{__name__}._groups"] = migr
 
 def _plan_from(
     model: nn.Module, given: Any, settings: dict[str, Any], measured: bool = True
-) -> Result:
+) -> Loaded:
     """`given` is a plan, or else an example to make one with."""
     if not is_plan(given):
-        return made(model, given, settings, measured)
+        return loaded(made(model, given, settings, measured))
     refuse_beside_plan(settings)
     return loaded(given)
 
@@ -69,6 +69,7 @@ def _given(**settings: Any) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if value is not None}
 
 
+@collector_paused()
 def plan(model: nn.Module, example: Example, **settings: Any) -> Result:
     """Gives each parameter its initial values and its optimizer's multipliers. Changes nothing.
 
@@ -81,6 +82,7 @@ def plan(model: nn.Module, example: Example, **settings: Any) -> Result:
     return made(model, example, settings)
 
 
+@collector_paused()
 def apply(
     model: nn.Module, example: Example | Plan, *, redraw: bool = False, **settings: Any
 ) -> Result:
@@ -96,6 +98,7 @@ def apply(
     return result
 
 
+@collector_paused()
 def optimizer(
     cls: Callable[..., torch.optim.Optimizer],
     model: nn.Module,
@@ -120,6 +123,7 @@ def optimizer(
     return built
 
 
+@collector_paused()
 def param_groups(
     model: nn.Module,
     example: Example | Plan,

@@ -46,7 +46,7 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 
 def plain_name(name: str) -> str:
-    for wrapper in WRAPPERS:
+    for wrapper in WRAPPERS if "_mod" in name else ():
         name = name.replace(wrapper, "")
     return name
 
@@ -201,8 +201,8 @@ def collector_paused() -> Iterator[None]:
 
 
 @contextmanager
-def model_kept(model: nn.Module) -> Iterator[None]:
-    """Restores modes, caches and running statistics. The trace guards the weights' values."""
+def model_kept(model: nn.Module) -> Iterator[list[Tensor]]:
+    """Restores modes, caches and running statistics. The trace guards the weights it yields."""
     modules = list(model.modules())
     held = [vars(each)[key] for each in modules for key in vars(each).keys() - _MODULE_KEYS]
     held = [value for value in held if isinstance(value, _CHANGEABLE)]
@@ -221,12 +221,12 @@ def model_kept(model: nn.Module) -> Iterator[None]:
     try:
         with _PROCESS, torch.inference_mode(False), torch.compiler.set_stance("force_eager"):
             with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
-                yield
+                yield [own for _, own in data[: len(weights)]]
     finally:
         torch.set_autocast_cache_enabled(has_cache)
         for table, saved in tables:
-            if len(table) != len(saved) or not all(
-                map(operator.is_, table.values(), saved.values())
+            if len(table) != len(saved) or (
+                saved and not all(map(operator.is_, table.values(), saved.values()))
             ):
                 table.clear()
                 table.update(saved)

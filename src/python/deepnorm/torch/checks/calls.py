@@ -11,7 +11,15 @@ from torch import Tensor, nn
 from ... import _core
 from ..._call import Result, as_json, flags_of, logger
 from ..._core import InputError
-from .._running import Example, is_distributed, is_sharded, named_parameters, runnable, unwrapped
+from .._running import (
+    Example,
+    collector_paused,
+    is_distributed,
+    is_sharded,
+    named_parameters,
+    runnable,
+    unwrapped,
+)
 from ..optimizers import guard
 from ..planning.saved import Plan, loaded, parameters_of, refuse_beside_plan
 from ..structure.observation import Document, inspection
@@ -36,6 +44,7 @@ from .twin import Optimizers, listed, listed_schedulers
 from .weightless import is_weightless, read_weightless
 
 
+@collector_paused()
 def inspect(model: nn.Module, example: Example) -> Result:
     """Finds the stacks, each sublayer's norm sites and multipliers, and each matrix's role."""
     model = unwrapped(model)
@@ -120,15 +129,16 @@ def audit(
         with ExitStack() as files:
             assessment = _core.assess(
                 as_json(seen),
-                plan=None if saved is None else as_json(saved),
+                plan=None if saved is None else saved.parsed,
                 recipe=flags_of(settings, files),
                 strict=bool(strict),
                 is_applied=guard.has_absorbed(inner),
             )
-        held = check_groups(launch, (saved or seen)["tensors"], found)
-        check_settings(held, inner, saved, assessment, lr and float(lr), steps_like, found)
+        held = check_groups(launch, parameters, (saved or seen)["tensors"], found)
+        check_settings(held, parameters, saved, assessment, lr and float(lr), steps_like, found)
         rehearsed = None
         if rehearse and has_values and reading:
+            pause.close()  # The steps may leave large tensors in cycles.
             rehearsed = rehearsal_of(
                 launch, reading, seen, assessment.looks_trained or not weights, found
             )
@@ -136,10 +146,12 @@ def audit(
             skip_rehearsal(launch, found)
         return Verdict(assessment, found, rehearsed)
 
-    if collective and is_distributed():
-        result = result_of_all(everyone := AllRanks(), lambda: check(everyone))
-    else:
-        result = result_of(check(Ranks()))
+    with ExitStack() as pause:
+        pause.enter_context(collector_paused())
+        if collective and is_distributed():
+            result = result_of_all(everyone := AllRanks(), lambda: check(everyone))
+        else:
+            result = result_of(check(Ranks()))
     for kind, text in result.messages:
         logger.warning("%s: %s", kind, text)
     return result
@@ -165,7 +177,7 @@ def diagnose(
     seen, reading = observed(launch, both_modes=False)
     seen["has_optimizer"] = bool(launch.optimizers)
     assessment = _core.assess_without_scheme(as_json(seen))
-    check_groups(launch, seen["tensors"], found)
+    check_groups(launch, named_parameters(model), seen["tensors"], found)
     rehearsed = rehearsal_of(launch, reading, seen, assessment.looks_trained, found)
     return result_of(Verdict(assessment, found, rehearsed), is_diagnosis=True)
 

@@ -17,8 +17,7 @@ from ..._core import some_of
 from .._running import plain_name, tensors_in
 from ..planning.matching import kind_of
 from ..tracing.graph import Trace, attention_keys, attention_scale
-from ..tracing.operations import traits_of
-from ..tracing.trace import describe
+from ..tracing.operations import describe, traits_of
 from .findings import Findings
 from .outputs import similarity
 from .rehearsal import Rehearsal, median, ratio
@@ -91,7 +90,7 @@ class Layer:
 
 def _kernel_operands(op: Any, args: Any, kwargs: Any) -> tuple[Tensor, Tensor, float] | None:
     """A fused attention's queries and keys as [sequence][head][token][channel], and their scale."""
-    name, names, _ = describe(op)
+    name, names = (operation := describe(op)).name, operation.arguments
     if not any(word in f"{getattr(op, 'namespace', '')} {name}" for word in ("attention", "attn")):
         return None
     given = dict(zip(names, args, strict=False)) | kwargs

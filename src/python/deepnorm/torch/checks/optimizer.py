@@ -10,7 +10,6 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ..._core import Assessment, InputError, check_tolerance, decay_multiplier, some_of
-from .._running import named_parameters
 from ..optimizers.groups import (
     MULTIPLIERS,
     Group,
@@ -27,6 +26,7 @@ from .findings import Findings
 from .rehearsal import Launch
 from .twin import learning_rates
 
+Parameters = Mapping[str, nn.Parameter]
 #: Schedulers keep rates in the groups, and set them later.
 STORED_RATES = ("initial_lr", "max_lr", "swa_lr")
 TITLES = {"sgd": "SGD", "adam": "Adam", "lamb": "LAMB", "muon": "Muon"}
@@ -68,8 +68,8 @@ def _is_close(given: float, wanted: float) -> bool:
     return abs(given - wanted) <= check_tolerance * abs(wanted)
 
 
-def _held(optimizer: Optimizer, model: nn.Module, schedulers: Sequence[Any]) -> list[_Held]:
-    names = {parameter: name for name, parameter in named_parameters(model).items()}
+def _held(optimizer: Optimizer, parameters: Parameters, schedulers: Sequence[Any]) -> list[_Held]:
+    names = {parameter: name for name, parameter in parameters.items()}
     tensors = [p for group in optimizer.param_groups for p in group["params"]]
     if names.keys().isdisjoint(tensors) and {p.dtype for p in tensors} - {p.dtype for p in names}:
         raise InputError(
@@ -94,10 +94,10 @@ def _held(optimizer: Optimizer, model: nn.Module, schedulers: Sequence[Any]) -> 
 
 
 def _check_memberships(
-    held: list[_Held], model: nn.Module, roles: Mapping[str, str], found: Findings
+    held: list[_Held], parameters: Parameters, roles: Mapping[str, str], found: Findings
 ) -> None:
     counts = Counter(name for each in held for name in each.names)
-    trained = [name for name, p in named_parameters(model).items() if p.requires_grad]
+    trained = [name for name, p in parameters.items() if p.requires_grad]
     if names := [name for name in trained if not counts[name]]:
         found.fail(
             "no_group",
@@ -360,19 +360,19 @@ def _is_planned_kind(members: list[_Member], kind: str, plan: Plan, found: Findi
 
 
 def check_groups(
-    launch: Launch, tensors: Iterable[Mapping[str, Any]], found: Findings
+    launch: Launch, parameters: Parameters, tensors: Iterable[Mapping[str, Any]], found: Findings
 ) -> list[list[_Held]]:
     """What needs no scheme. It returns each optimizer's groups, for `check_settings`."""
-    held = [_held(optimizer, launch.model, launch.schedulers) for optimizer in launch.optimizers]
+    held = [_held(optimizer, parameters, launch.schedulers) for optimizer in launch.optimizers]
     if held:
         roles = {tensor["name"]: tensor["role"] for tensor in tensors}
-        _check_memberships([group for own in held for group in own], launch.model, roles, found)
+        _check_memberships([group for own in held for group in own], parameters, roles, found)
     return held
 
 
 def check_settings(
     held: list[list[_Held]],
-    model: nn.Module,
+    parameters: Parameters,
     plan: Plan | None,
     assessment: Assessment,
     lr: float | None,
@@ -381,7 +381,7 @@ def check_settings(
 ) -> None:
     if steps_like is not None and steps_like not in TITLES:
         raise InputError(f"steps_like is {steps_like!r}. Choose from: {', '.join(TITLES)}.")
-    trained = {name for name, p in named_parameters(model).items() if p.requires_grad}
+    trained = {name for name, p in parameters.items() if p.requires_grad}
     has_muon = any(each.kind == "muon" for own in held for each in own)
     for groups in held:
         for kind in dict.fromkeys(steps_like or each.kind for each in groups if each.names):

@@ -212,16 +212,14 @@ def comparison(
     last_matrices: Sequence[str],
     measured: bool,
 ) -> Document:
-    arguments(example)  # It raises for one that no model could take.
+    given = arguments(example)  # It raises for one that no model could take.
     tuned = runnable(model if base is None else base)
     device = next((p.device for p in tuned.parameters()), torch.device("cpu"))
-    if any(each.is_meta for each in tensors_in(arguments(example))):
+    if any(each.is_meta for each in tensors_in(given)):
         example = with_values(example, device)
     if base is None:
-        like, places = (
-            {name: name for name in named_parameters(model)},
-            places_of(list(named_parameters(model))),
-        )
+        like = {name: name for name in named_parameters(model)}
+        places = places_of(list(like))
     else:
         like, places = _matched(model, tuned)
     with by_default_on(

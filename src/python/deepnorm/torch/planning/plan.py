@@ -8,7 +8,7 @@ from torch import nn
 
 from ..._call import Result, as_json, flags_of, logged
 from ..._core import InputError, make_plan, token_count
-from .._running import Example, by_default_on, collector_paused, unwrapped
+from .._running import Example, by_default_on, unwrapped
 from ..optimizers import guard
 from ..structure.observation import Document
 from .comparing import comparison
@@ -47,7 +47,6 @@ def _by_kind(buffers: dict[str, Document]) -> dict[str, Document]:
     return kinds
 
 
-@collector_paused()
 def made(model: nn.Module, example: Example, given: Document, measured: bool = True) -> Result:
     """Unless the weights are `measured`, the plan has only the optimizer's multipliers."""
     settings = {key: value for key, value in given.items() if value is not None}
@@ -63,7 +62,7 @@ def made(model: nn.Module, example: Example, given: Document, measured: bool = T
     )
     base, names = None if base is None else unwrapped(base), settings.pop("last_matrices", ())
     runs = [_count(name, settings.pop(name, None)) for name in RUNS]
-    require_unflattened(model)
+    require_unflattened(list(model.parameters()))
     if optimizers is not None and base is None:
         raise InputError("base_optimizer needs the model that it steps. Give that as base.")
     if base is not None and (more := settings.keys() - {"scheme", "optimizer", "muon_scaling"}):

@@ -3,13 +3,14 @@
 import os
 from collections.abc import Mapping
 from contextlib import ExitStack
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from ..._call import Result, as_json, flags_of
-from ..._core import InputError, load_plan, load_plan_file
+from ..._core import InputError, Report, SavedPlan, load_plan, load_plan_file
 from .._running import FSDP1_ORDER, is_flat_parameter, named_parameters
 
 #: What `plan` returned, or its JSON: as text, parsed, in a file, or beside a checkpoint.
@@ -23,25 +24,39 @@ def is_plan(value: object) -> bool:
     return is_parsed or isinstance(value, str | os.PathLike)
 
 
-def loaded(plan: Any) -> Result:
+class Loaded(Result):
+    """A plan, and the same as C++ has read it."""
+
+    def __init__(self, parsed: SavedPlan, report: Report) -> None:
+        super().__init__(report)
+        self.parsed = parsed
+
+
+#: A launch gives one plan to several calls.
+_load_text = lru_cache(maxsize=1)(load_plan)
+
+
+def loaded(plan: Any) -> Loaded:
     """Checked, since a saved one may have been edited."""
     if not is_plan(plan):
         raise InputError(
             f"the plan is a {type(plan).__name__}. Give what plan() returned, or its saved JSON."
         )
     if isinstance(plan, Mapping):
-        return Result(load_plan(as_json(dict(plan))))
+        return Loaded(*_load_text(as_json(dict(plan))))
     if isinstance(plan, str) and plan.lstrip().startswith("{"):
-        return Result(load_plan(plan))
+        return Loaded(*_load_text(plan))
     with ExitStack() as files:
         path = Path(plan, FILE) if os.path.isdir(plan) else plan
-        return Result(load_plan_file(flags_of({"plan": path}, files)["plan"]))
+        return Loaded(*load_plan_file(flags_of({"plan": path}, files)["plan"]))
 
 
-def parameters_of(model: nn.Module, plan: Result) -> dict[str, nn.Parameter]:
+def parameters_of(
+    model: nn.Module, plan: Result, views_serve: bool = True
+) -> dict[str, nn.Parameter]:
     """In the plan's order. Raises unless they are the plan's, by name and shape."""
     own = named_parameters(model)
-    require_unflattened(model, views_serve=True)
+    require_unflattened(list(own.values()), views_serve)
     advice = "Make the plan from this model, after the last change to it."
     for tensor in plan["tensors"]:
         name = tensor["name"]
@@ -64,9 +79,8 @@ def parameters_of(model: nn.Module, plan: Result) -> dict[str, nn.Parameter]:
     return planned
 
 
-def require_unflattened(model: nn.Module, views_serve: bool = False) -> None:
+def require_unflattened(parameters: list[nn.Parameter], views_serve: bool = False) -> None:
     """With use_orig_params, FSDP leaves views of its flat tensor, which an optimizer can step."""
-    parameters = list(model.parameters())
     has_views = any(hasattr(p, "_fsdp_flattened") for p in parameters)
     if any(map(is_flat_parameter, parameters)) or (has_views and not views_serve):
         raise InputError(f"FSDP has flattened the parameters. {FSDP1_ORDER}")

@@ -12,7 +12,6 @@ from ..._call import Result, as_json, logged
 from ..._core import InputError, check_apply
 from .._running import (
     Example,
-    collector_paused,
     is_distributed,
     is_sharded,
     plain_name,
@@ -20,7 +19,7 @@ from .._running import (
 from .._values import alignment, has_denormals, moments, normal, rewritten, views_of, whole
 from ..structure.observation import Document
 from ..tracing.trace import changed_buffers
-from .saved import parameters_of, require_unflattened
+from .saved import Loaded, parameters_of
 
 
 def buffers_of(model: nn.Module) -> dict[str, Tensor]:
@@ -114,10 +113,8 @@ def _is_head(tensor: Mapping[str, Any]) -> bool:
     return bool(tensor["role"] == "head" or (tensor["role"] == "embedding" and tensor["aliases"]))
 
 
-@collector_paused()
-def initialize(model: nn.Module, plan: Result, redraw: bool, has_stepped: bool) -> Result:
-    require_unflattened(model)
-    parameters = list(parameters_of(model, plan).values())
+def initialize(model: nn.Module, plan: Loaded, redraw: bool, has_stepped: bool) -> Result:
+    parameters = list(parameters_of(model, plan, views_serve=False).values())
     if any(p.is_meta for p in parameters):
         raise InputError("the model is on the meta device. Call to_empty first.")
     tensors, buffers = plan["tensors"], buffers_of(model)
@@ -132,7 +129,7 @@ def initialize(model: nn.Module, plan: Result, redraw: bool, has_stepped: bool) 
     }
     result = logged(
         check_apply(
-            as_json(plan), as_json(document), may_redraw=bool(redraw), has_stepped=has_stepped
+            plan.parsed, as_json(document), may_redraw=bool(redraw), has_stepped=has_stepped
         )
     )
     factors, generator = result.pop("factors"), _common_generator(looks, plan)

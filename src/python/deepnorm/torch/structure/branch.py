@@ -6,6 +6,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from operator import attrgetter
 from typing import NamedTuple
 
 from torch import Tensor
@@ -37,6 +38,8 @@ class State(Enum):
     #: A first matrix, or something that mixes tokens and is not attention.
     DEEP = auto()
 
+    __hash__ = object.__hash__  # Enum's own is written in Python.
+
 
 FEEDING = (State.UP, State.GATE)
 #: These carry the branch's values, and the next only weigh them.
@@ -46,8 +49,7 @@ BIASES = {State.TAIL: "last_bias", State.DEEP: "unknown"}
 BIASES |= dict.fromkeys(CARRYING, "inner_bias") | dict.fromkeys(WEIGHING, "score_bias")
 
 
-@dataclass(frozen=True)
-class Use:
+class Use(NamedTuple):
     """One role of a parameter, or of some of its rows."""
 
     name: str
@@ -225,7 +227,7 @@ class Reader:
         pending: dict[Node, dict[State, Tensor | None]] = defaultdict(dict)
         pending[branch.last.data][start] = None
         while pending:
-            node = max(pending, key=lambda each: each.id)
+            node = max(pending, key=attrgetter("id"))
             states = pending.pop(node)
             if self.steps.root(node, fork) is fork:
                 self._enter(branch, node, list(states))

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,7 +11,7 @@ from ..._call import Result, as_json
 from ..._core import inspect
 from .._running import named_parameters, plain_name
 from .._values import alignment, known, moments, repeats, views_of, whole
-from ..tracing.trace import storage_of
+from ..tracing.keeper import storage_of
 from .branch import State, Use, reaches
 from .carriers import branch_carriers, linear_in
 from .ends import input_rms, tables_under
@@ -83,13 +83,17 @@ def _stack(index: int, reading: Reading) -> Document:
 def _completed(uses: list[Use], tensor: Tensor) -> Iterator[Use]:
     """Experts that no token chose have the roles of those beside them in one tensor."""
     ranged = [use for use in uses if use.rows]
-    covered = [row for use in ranged for a, b in use.rows or () for row in range(a, b)]
+    spans = sorted(span for use in ranged for span in use.rows or ())
     axes = {use.axis for use in ranged}
-    is_exact = len(axes) == 1 and len(set(covered)) == len(covered) == tensor.shape[axes.pop() or 0]
+    is_exact = (
+        len(axes) == 1
+        and all(a[1] <= b[0] for a, b in pairwise(spans))
+        and sum(b - a for a, b in spans) == tensor.shape[axes.pop() or 0]
+    )
     roles = {use.role for use in uses}
     if is_exact and len(ranged) == len(uses) or not any(use.shape for use in uses):
         for use in uses:
-            yield replace(use, axis=None, rows=None) if len(uses) == 1 else use
+            yield use._replace(axis=None, rows=None) if len(uses) == 1 else use
     elif len(roles) == 1 and not ranged:
         yield uses[0]
     elif roles == {"ffn", "ffn_gate"} and not ranged:
@@ -138,7 +142,8 @@ def _tensors(model: nn.Module, reading: Reading, measured: bool) -> Iterator[Doc
         own = list(uses[name]) or [reading.reached.get(name, Use(name, "unreached"))]
         if name in last_norms and own[0].role == "outside":
             own = [Use(name, "shift")]
-        owners = {name[: i + 1] for i, letter in enumerate(name) if letter == "."}
+        owners = (name[: i + 1] for i, letter in enumerate(name) if letter == ".")
+        is_in_layer = bool(places[name]) or not layers.isdisjoint(owners)
         is_reused = bool(places[name]) and name in reading.outside
         values = whole(tensor) if measured else tensor
         for use in _completed(own, tensor):
@@ -149,7 +154,7 @@ def _tensors(model: nn.Module, reading: Reading, measured: bool) -> Iterator[Doc
                 "role": use.role,
                 "stored_shape": list(tensor.shape),
                 "trainable": tensor.requires_grad,
-                "in_layer": bool(places[name]) or not layers.isdisjoint(owners),
+                "in_layer": is_in_layer,
                 "reused": is_reused or name in overlapping,
                 "holds_tokens": name in reading.token_tables,
                 "places": list(places[name]),

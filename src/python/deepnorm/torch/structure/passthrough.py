@@ -5,15 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from ..tracing.graph import Node
 
 POWERS = {"sqrt": 0.5, "rsqrt": -0.5, "reciprocal": -1, "square": 2}
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(NamedTuple):
     """How a node follows from one earlier node."""
 
     #: A `gain` and a `shift` belong to the norm before them, and a `scale` and a `bias` to none.
@@ -125,16 +124,12 @@ def _size(node: object, x: Node, depth: int = 0) -> _Size | None:
     return None
 
 
-class Steps:
+class Steps(dict[Node, Step | None]):
     """Finds each node's step, once."""
 
-    def __init__(self) -> None:
-        self._found: dict[Node, Step | None] = {}
-
-    def __getitem__(self, node: Node) -> Step | None:
-        if node not in self._found:
-            self._found[node] = self._find(node)
-        return self._found[node]
+    def __missing__(self, node: Node) -> Step | None:
+        step = self[node] = self._find(node)
+        return step
 
     def line(self, node: Node, stop: Node | None = None) -> Iterator[tuple[Node, Step]]:
         """The steps that lead to `node`, from the last back."""
@@ -143,7 +138,9 @@ class Steps:
             node = step.source
 
     def root(self, node: Node, stop: Node | None = None) -> Node:
-        return next((step.source for _, step in reversed(list(self.line(node, stop)))), node)
+        while node is not stop and (step := self[node]):
+            node = step.source
+        return node
 
     def _find(self, node: Node) -> Step | None:
         name, args = node.name, node.args
@@ -232,7 +229,7 @@ class Steps:
         return None
 
 
-@dataclass
+@dataclass(slots=True)
 class Passage:
     """What a line of steps comes to."""
 

@@ -1,6 +1,5 @@
 """From the states in which a branch's matrices were reached to their roles."""
 
-import torch
 from torch import Tensor
 
 from ..tracing.graph import Node, attention_operands, attention_scale
@@ -51,8 +50,7 @@ def roles_in_router(router: Branch) -> list[Use]:
 
 def _rows_by_state(product: Product, masks: dict[State, Tensor | None]) -> dict[State, set[int]]:
     """A row with two roles has none that is known, except in x · sigmoid(x)."""
-    with torch.no_grad():
-        rows = {state: rows_under(product, mask) for state, mask in masks.items()}
+    rows = {state: rows_under(product, mask) for state, mask in masks.items()}
     if State.GATE in rows and State.UP in rows:
         rows[State.UP] -= rows[State.GATE]
     for minor in (State.ROUTER, State.SCORE):  # Queries may also feed a position bias, or a gate.

@@ -1,7 +1,6 @@
 """Which rows of which parameter a matrix product uses, and for what."""
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,8 +10,7 @@ from ..tracing.graph import Node
 Ranges = tuple[tuple[int, int], ...]
 
 
-@dataclass(frozen=True)
-class Product:
+class Product(NamedTuple):
     """An activation times a matrix."""
 
     node: Node
@@ -57,6 +55,8 @@ def factors_of(node: Node) -> list[Node]:
 
 
 def product_at(node: Node) -> Product | None:
+    if not node.traits.is_product:
+        return None
     match factors_of(node):
         case [data, weight] if weight.parameters and node.name.endswith("convolution"):
             has_window = weight.size != weight.shape[0] * data.shape[1] or node.args["transposed"]
@@ -118,6 +118,8 @@ def rows_under(product: Product, mask: Tensor | None) -> set[int]:
 
 
 def as_ranges(rows: set[int], first: int) -> Ranges:
+    if rows and max(rows) - min(rows) < len(rows):
+        return ((first + min(rows), first + max(rows) + 1),)
     starts = sorted(row for row in rows if row - 1 not in rows)
     stops = sorted(row + 1 for row in rows if row + 1 not in rows)
     return tuple((first + a, first + b) for a, b in zip(starts, stops, strict=True))

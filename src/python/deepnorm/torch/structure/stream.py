@@ -53,8 +53,8 @@ def addition_at(end: Node, steps: Steps) -> Addition | None:
     while weights:
         _, node = heapq.heappop(queue)
         weight = weights.pop(node, None)
-        is_last_term = not any(term.is_active for term in weights)
         if weight is not None and node in read and node.size == end.size:
+            is_last_term = not any(term.is_active for term in weights)
             if node.is_active or is_last_term:
                 found = Addition(end, node, weight, nodes, {node}, not is_last_term)
                 for later in reversed(nodes):

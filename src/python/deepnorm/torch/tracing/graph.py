@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -27,17 +27,19 @@ class Node:
 
     id: int
     shape: torch.Size
+    size: int
     stride: tuple[int, ...]
     offset: int
     is_float: bool
     #: The modules that were running, from the outermost.
     modules: tuple[str, ...]
-    op: Any = None
-    name: str = ""
-    traits: Traits = Traits()
+    op: Any
+    name: str
+    traits: Traits
     #: By the schema's names, with nodes for tensors.
-    args: dict[str, Any] = field(default_factory=dict)
-    inputs: list[Node] = field(default_factory=list)
+    args: dict[str, Any]
+    inputs: list[Node]
+    active_inputs: list[Node]
     #: Which of the operation's results this is.
     index: int = 0
     #: An activation, as against what parameters and constants alone decide.
@@ -61,20 +63,12 @@ class Node:
     #: Its length, if it was added to another activation.
     norm: Tensor | None = None
     #: The modules that returned it, from the innermost.
-    returned_by: list[str] = field(default_factory=list)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
+    returned_by: tuple[str, ...] = ()
 
     @property
     def stored_size(self) -> int:
         """Without the copies that broadcasting makes."""
         return math.prod(n for n, step in zip(self.shape, self.stride, strict=True) if step)
-
-    @property
-    def active_inputs(self) -> list[Node]:
-        return [operand for operand in self.inputs if operand.is_active]
 
 
 @dataclass
@@ -93,8 +87,10 @@ class Trace:
 
 def attention_keys(args: dict[str, Any], kind: type) -> tuple[str, str, str] | None:
     """The names of query, key and value in a fused kernel, from whichever library."""
+    if "query" not in args and "q" not in args:
+        return None
     for names in (("query", "key", "value"), ("q", "k", "v")):
-        if names[0] in args and all(isinstance(args.get(name), kind) for name in names):
+        if all(isinstance(args.get(name), kind) for name in names):
             return names
     return None
 

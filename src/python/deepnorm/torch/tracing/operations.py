@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cache
+from typing import Any, NamedTuple
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,3 +63,32 @@ def traits_of(name: str) -> Traits:
         is_norm=any(f"{kind}_norm" in name for kind in ("layer", "rms", "group", "batch")),
         is_scan=name.startswith("cum") or "scan" in name,
     )
+
+
+class Operation(NamedTuple):
+    op: Any
+    name: str
+    traits: Traits
+    #: The names of its arguments, and of those that it writes to.
+    arguments: tuple[str, ...] = ()
+    written: tuple[str, ...] = ()
+    is_collective: bool = False
+
+
+#: By `id`, since an operation's own hash is slow. Each entry keeps its operation alive.
+_DESCRIBED: dict[int, Operation] = {}
+
+
+def describe(op: Any) -> Operation:
+    if known := _DESCRIBED.get(id(op)):
+        return known
+    name: str = op.__name__.split(".")[0]
+    if hasattr(op, "_schema"):
+        name, schema = name.rstrip("_"), op._schema.arguments
+        arguments = tuple(each.name for each in schema)
+        written = tuple(a.name for a in schema if a.alias_info and a.alias_info.is_write)
+    else:  # A higher-order operation.
+        arguments, written = ("query", "key", "value") if name == "flex_attention" else (), ()
+    is_collective = "c10d" in getattr(op, "namespace", "")
+    _DESCRIBED[id(op)] = Operation(op, name, traits_of(name), arguments, written, is_collective)
+    return _DESCRIBED[id(op)]
