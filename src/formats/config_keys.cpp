@@ -11,12 +11,10 @@ namespace deepnorm {
 namespace {
 
 std::optional<JsonField> at_path(const JsonField& document, std::string_view path) {
-  std::optional<JsonField> field = document;
-  for (const std::string_view step : split(path, '.')) {
-    if (!field || !field->is_object()) return std::nullopt;
-    field = field->optional(step);
-  }
-  return field;
+  const std::string_view step = path.substr(0, path.find('.'));
+  if (!document.has(step)) return std::nullopt;
+  std::optional<JsonField> field = document.optional(step);
+  return field && step != path ? at_path(*field, path.substr(step.size() + 1)) : field;
 }
 
 }  // namespace
@@ -82,16 +80,19 @@ std::vector<ConfigKey> ConfigKeys::in_scope(const std::string& scope,
                                             const std::vector<std::string>& names,
                                             std::optional<Side> side) const {
   std::vector<ConfigKey> found;
+  const std::optional<JsonField> part = scope.empty() ? document_ : at_path(document_, scope);
+  if (!part) return found;
+  const auto look = [&](const std::string& path) {
+    if (const auto value = at_path(*part, path))
+      found.push_back({scope.empty() ? path : scope + '.' + path, *value});
+  };
   const auto collect = [&](const std::string& path) {
     // NeoX writes num-layers too, and Megatron --num-layers.
     std::string hyphens = path;
     std::replace(hyphens.begin(), hyphens.end(), '_', '-');
-    std::vector<std::string> forms{path, "--" + hyphens};
-    if (hyphens != path) forms.push_back(hyphens);
-    for (std::string& form : forms) {
-      if (!scope.empty()) form.insert(0, scope + '.');
-      if (const auto value = at_path(document_, form)) found.push_back({form, *value});
-    }
+    look(path);
+    look("--" + hyphens);
+    if (hyphens != path) look(hyphens);
   };
   const std::string stack = side ? name_of(*side) : "";
   for (const std::string& name : names) {

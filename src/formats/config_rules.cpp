@@ -36,25 +36,24 @@ bool meets(const ConfigKey& key, const JsonField& wanted) {
   });
 }
 
+}  // namespace
+
 const JsonField& model_families() {
   static const JsonField families = parse_json(model_families_text(), "model_families.json");
   return families;
 }
 
-}  // namespace
-
 ConfigRules::ConfigRules(const JsonField& document)
-    : families_(model_families()),
-      rules_(families_["rules"].items()),
-      keys_(document, families_, texts_of(rules_.back()["layers"])) {
-  const std::vector<ConfigKey> names = keys_.named(texts_of(families_["family_keys"]), {});
+    : rules_(model_families()["rules"].items()),
+      keys_(document, model_families(), texts_of(rules_.back()["layers"])) {
+  const std::vector<ConfigKey> names = keys_.named(texts_of(model_families()["family_keys"]), {});
   if (names.empty() || !names.front().value.is_text()) return;
   for (const unsigned char letter : names.front().value.text()) {
     if (letter != ' ') family_ += static_cast<char>(std::tolower(letter));
   }
   const std::string spelled = family_;
   const std::string key = keys_.shortened(names.front()).path;
-  if (const auto alias = families_["aliases"].optional(key + '=' + family_))
+  if (const auto alias = model_families()["aliases"].optional(key + '=' + family_))
     family_ = alias->text();
   for (const JsonField& rule : rules_) knows_family_ = knows_family_ || lists_family(rule, family_);
   if (knows_family_) use({names.front().path, parse_json('"' + spelled + '"', "")});
@@ -87,7 +86,7 @@ std::optional<std::vector<ConfigKey>> ConfigRules::fit(const JsonField& rule,
 
 void ConfigRules::note_contradiction(std::string_view setting, std::optional<Side> side,
                                      std::size_t decider, const Reading& reading) {
-  const std::optional<JsonField> subject = families_["contested"].optional(setting);
+  const std::optional<JsonField> subject = model_families()["contested"].optional(setting);
   if (!subject) return;
   const auto witness = [&](const std::vector<ConfigKey>& evidence) {
     return evidence.empty() ? "the family " + family_ : join(evidence, " with ", &ConfigKey::text);

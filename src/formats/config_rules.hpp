@@ -11,6 +11,7 @@ namespace deepnorm {
 
 /// data/model_families.json, which the build embeds.
 std::string_view model_families_text();
+const JsonField& model_families();
 
 /// Answers settings, such as "width", from a model's config by the rules of that file. The
 /// first rule that fits the file and gives the setting decides.
@@ -44,7 +45,6 @@ class ConfigRules {
   [[nodiscard]] const std::vector<ConfigKey>& used() const { return used_; }
   /// A sentence for each answer so far that other keys, or the family, speak against.
   [[nodiscard]] const std::vector<std::string>& contradictions() const { return contradictions_; }
-  [[nodiscard]] const JsonField& families() const { return families_; }
 
   struct Reading {
     JsonField value;
@@ -80,7 +80,6 @@ class ConfigRules {
   void note_contradiction(std::string_view setting, std::optional<Side> side, std::size_t decider,
                           const Reading& reading);
 
-  JsonField families_;
   std::vector<JsonField> rules_;
   ConfigKeys keys_;
   std::string family_;

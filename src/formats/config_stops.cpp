@@ -69,7 +69,7 @@ std::vector<ConfigKey> ConfigRules::unread(Side side) const {
         for (const ConfigKey& key : keys_.named(texts_of(names), own)) read.push_back(key);
     }
   }
-  Words others = listed(families_["other_parts"]);
+  Words others = listed(model_families()["other_parts"]);
   others.push_back(name_of(side == Side::encoder ? Side::decoder : Side::encoder));
   std::vector<ConfigKey> all =
       keys_.all([&](std::string_view name) { return !shares(words_in(name), others); });
@@ -80,8 +80,15 @@ std::vector<ConfigKey> ConfigRules::unread(Side side) const {
 }
 
 void ConfigRules::require_whole(const std::string& own_name) const {
-  const Words others = listed(families_["other_parts"]);
-  for (const JsonField& row : families_["includes"].items()) {
+  const Words others = listed(model_families()["other_parts"]);
+  for (const std::string& path : keys_.document().included_keys()) {
+    if (shares(words_in(path), others)) continue;
+    throw InputError(fmt::format(
+        "{} takes {} from another file, which may change the model and is not read. Give one file "
+        "with the keys of both, or remove the key if this file describes the whole model.",
+        keys_.document().place(), in_quotes(path)));
+  }
+  for (const JsonField& row : model_families()["includes"].items()) {
     if (!fit(row, {})) continue;
     Words harmless = listed(row["harmless"]);
     harmless.push_back(own_name);
@@ -119,7 +126,7 @@ void ConfigRules::require_settled(std::string_view setting, Side side, bool is_g
     throw InputError(fmt::format("{} has {}, {}.", keys_.document().place(), key.text(), why));
   };
   std::vector<JsonField> rows;
-  for (const JsonField& row : families_["stops"].items()) {
+  for (const JsonField& row : model_families()["stops"].items()) {
     if (!shares({std::string(setting)}, listed(row["for"]))) continue;
     const std::optional<std::vector<ConfigKey>> evidence = fit(row, side);
     if (!evidence) continue;
@@ -148,7 +155,7 @@ void ConfigRules::require_settled(std::string_view setting, Side side, bool is_g
         if (--patience > 0 && !is_suspect(item, row)) continue;
         stop(key,
              fmt::format("which deepnorm cannot read in an unknown family, and which may set {}",
-                         families_["subjects"][setting].text()));
+                         model_families()["subjects"][setting].text()));
       }
     }
   }

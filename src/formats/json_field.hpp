@@ -31,6 +31,8 @@ struct JsonDocument {
   std::shared_ptr<const nlohmann::json> root{};
   /// Keys that some object has twice. The last value counts.
   std::set<std::string> repeated_keys{};
+  /// The paths of the keys whose values YAML's !include leaves to another file.
+  std::vector<std::string> included_keys{};
 };
 
 /// A place in a document, read by type. Each accessor throws an InputError that names the file, the
@@ -41,6 +43,9 @@ class JsonField {
 
   [[nodiscard]] const std::set<std::string>& repeated_keys() const {
     return document_->repeated_keys;
+  }
+  [[nodiscard]] const std::vector<std::string>& included_keys() const {
+    return document_->included_keys;
   }
   /// As JSON on one line. A number has one form, whether it was written 12, 12.0 or "12".
   [[nodiscard]] std::string line() const;

@@ -133,7 +133,7 @@ Pattern ModelConfig::pattern(Arch arch, Side side) {
     }
     Pattern hybrid;
     for (const std::string& kind : layer_kinds(side)) {
-      const std::optional<JsonField> branch = rules_.families()["layer_kinds"].optional(kind);
+      const std::optional<JsonField> branch = model_families()["layer_kinds"].optional(kind);
       if (!branch) {
         throw InputError(
             fmt::format("{} has a layer of the unknown kind {}.", source(), in_quotes(kind)));

@@ -72,6 +72,7 @@ class YamlBuilder final : public YAML::EventHandler {
     const bool is_key = !open_.empty() && open_.back().json.is_object() && !open_.back().key;
     if (text.find(last_line) != std::string::npos)
       throw YAML::ParserException(mark, "a quote is never closed");
+    note_include(tag);
     const bool is_plain =
         tag == "?" || tag.ends_with(":int") || tag.ends_with(":float") || tag.ends_with(":bool");
     add({.json = is_plain && !is_key ? typed(text) : nlohmann::json(text),
@@ -86,12 +87,14 @@ class YamlBuilder final : public YAML::EventHandler {
     spend(found->second.values);
     add(found->second, mark);
   }
-  void OnSequenceStart(const YAML::Mark& /*mark*/, const std::string& /*tag*/,
-                       YAML::anchor_t anchor, YAML::EmitterStyle::value /*style*/) override {
+  void OnSequenceStart(const YAML::Mark& /*mark*/, const std::string& tag, YAML::anchor_t anchor,
+                       YAML::EmitterStyle::value /*style*/) override {
+    note_include(tag);
     open(nlohmann::json::array(), anchor);
   }
-  void OnMapStart(const YAML::Mark& /*mark*/, const std::string& /*tag*/, YAML::anchor_t anchor,
+  void OnMapStart(const YAML::Mark& /*mark*/, const std::string& tag, YAML::anchor_t anchor,
                   YAML::EmitterStyle::value /*style*/) override {
+    note_include(tag);
     open(nlohmann::json::object(), anchor);
   }
   void OnSequenceEnd() override { OnMapEnd(); }
@@ -123,6 +126,17 @@ class YamlBuilder final : public YAML::EventHandler {
     bool truth = false;
     if (text.size() > 1 && YAML::convert<bool>::decode(YAML::Node(text), truth)) return truth;
     return text;
+  }
+
+  /// Loaders call it !include, !inc or !import.
+  void note_include(const std::string& tag) {
+    if (!tag.starts_with("!inc") && !tag.starts_with("!import")) return;
+    std::vector<std::string> keys;
+    for (const Node& node : open_) {
+      if (node.key) keys.push_back(*node.key);
+    }
+    const std::string& path = document_.included_keys.emplace_back(join(keys, "."));
+    spend(path.size() / 100);
   }
 
   std::size_t spend(std::size_t values) {
