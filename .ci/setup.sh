@@ -106,6 +106,8 @@ need_python() {
   local version=${DEEPNORM_TORCH-} from_pypi=(nanobind pytest jsonschema optax ruff==0.16.9 mypy==1.20.0)
   [[ ! -f $python_env/ready ]] || return 0
   rm -rf "$python_env"
+  # The tests import a small part of these packages, and Python compiles that when they do.
+  local -x MAMBA_COMPILE_PYC=false
   if [[ $version == newest ]] || ! conda_into "$python_env" python=3.12 pip \
     "pytorch-cpu${version:+=$version}" transformers=5.17 accelerate; then
     say "installing torch from PyPI, inside the build folder; it takes several gigabytes"
@@ -115,7 +117,8 @@ need_python() {
     version=${version#newest}
     from_pypi+=("torch${version:+==$version.*}" 'transformers==5.17.*' accelerate)
   fi
-  "$python_env/bin/python" -m pip install -q --disable-pip-version-check "${from_pypi[@]}" >&2
+  "$python_env/bin/python" -m pip install -q --no-compile --disable-pip-version-check \
+    "${from_pypi[@]}" >&2
   "$python_env/bin/python" -c 'import torch, transformers'
   touch "$python_env/ready"
 }

@@ -67,7 +67,7 @@ foreach(script layers schemas docs)
   set_tests_properties(${script} PROPERTIES LABELS scripts)
 endforeach()
 if(DEEPNORM_PYTHON AND NOT DEEPNORM_SANITIZE)
-  add_test(NAME python COMMAND ${Python_EXECUTABLE} -B -m pytest -q
+  add_test(NAME python COMMAND ${Python_EXECUTABLE} -m pytest -q
            WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
   # It is the longest, so it starts first. glibc would hand torch's memory back after every step.
   set_tests_properties(python PROPERTIES COST 100 ENVIRONMENT

@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers
 from families import tiny
+from ranks import on_two_ranks
 from stacks import causes
 from torch import distributed
 
@@ -111,4 +112,4 @@ def on_each_rank(rank, folder):
 
 @pytest.mark.skipif(not hasattr(torch.cpu.Stream, "record_event"), reason="FSDP2 needs a GPU here")
 def test_two_ranks_get_one_verdict_and_their_model_back(tmp_path):
-    torch.multiprocessing.spawn(on_each_rank, (tmp_path,), nprocs=2)
+    on_two_ranks(on_each_rank, tmp_path)

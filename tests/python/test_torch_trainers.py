@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from families import tiny
+from ranks import on_two_ranks
 from safetensors.torch import load_file, save_file
 from torch import distributed
 
@@ -135,7 +136,7 @@ def on_each_rank(rank, folder):
 
 @pytest.mark.skipif(not hasattr(torch.cpu.Stream, "record_event"), reason="FSDP2 needs a GPU here")
 def test_two_ranks(tmp_path):
-    torch.multiprocessing.spawn(on_each_rank, (tmp_path,), nprocs=2)
+    on_two_ranks(on_each_rank, tmp_path)
 
 
 def test_attach_saves_the_plan_and_finds_it_again(tmp_path):
