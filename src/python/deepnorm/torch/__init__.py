@@ -78,6 +78,8 @@ def plan(model: nn.Module, example: Example, **settings: Any) -> Result:
     two runs' sizes. `scheme` is "own" for a pre-norm base, and otherwise "deepnorm". Without a
     base, `base_layers` and `base_width` are sizes at which your learning rate works. `optimizer` is
     adam, sgd, lamb or muon. `last_matrices` names those that end a branch, if none is found.
+
+    A tied base serves an untied model. A base that was tuned under a plan keeps its multipliers.
     """
     return made(model, example, settings)
 
@@ -90,6 +92,9 @@ def apply(
 
     It takes a plan, or else an example and `plan`'s keywords. Weights that may be trained are
     refused, unless `redraw` is true. On a sharded model, every rank must call it.
+
+    If a tied head would put the first loss far above chance, a plan with no base starts the last
+    norm's gain at ln(vocabulary) / (2 · width · rms of the table).
     """
     own, model = _plan_from(model, example, settings), unwrapped(model)
     result = initialize(model, own, redraw, guard.has_stepped(model))

@@ -91,8 +91,12 @@ def audit(
 
     It judges by a plan, or else by `plan`'s keywords. `weights=False` leaves the weights out, as
     for a resumed run, and with `rehearse=False` it serves a model on the meta device.
-    With `collective=True` every rank must call it, and all get one verdict.
-    Otherwise it waits for no other rank, and of a sharded model it sees only the optimizer.
+    `lr` is the rate that the multipliers apply to, by default that of the parameters outside the
+    layers. What it cannot judge is inconclusive, such as a norm whose ε is over 0.02.
+
+    With `collective=True` every rank must call it, and all get one verdict. It gathers one tensor
+    at a time, and is inconclusive if only some ranks raise. Otherwise it waits for no other rank,
+    and of a sharded model it sees only the optimizer.
     """
 
     def check(ranks: Ranks) -> Verdict:
@@ -171,6 +175,9 @@ def diagnose(
     It needs no scheme. `loss` takes the model's output. `causal=True` says that no output may
     depend on a later token, which is otherwise checked only if the attention has such a mask.
     `scheduler` shows the peak, where that is not the groups' `initial_lr` or `max_lr`.
+
+    A model counts as trained if its optimizer has stepped, or its weights look so. Of several
+    heads, only the first must predict the next token.
     """
     model, found = runnable(model), Findings()
     launch = _launch(model, example, optimizer, scheduler, loss, causal)

@@ -190,8 +190,7 @@ class _Judge:
         ):
             self.found.doubt(
                 f"All of {self.title}'s parameters have one multiplier, so nothing shows whether "
-                "it "
-                "is applied. Give lr, the learning rate at the base depth."
+                "it is applied. Give lr, the learning rate at the base depth."
             )
         return _most_agreed(outer or inner, inner)
 
@@ -388,8 +387,7 @@ def check_settings(
             if kind is None:
                 found.doubt(
                     f"{type(groups[0].optimizer).__name__!r} does not step as SGD, Adam, LAMB or "
-                    "Muon "
-                    "does, or would not step on its own, so there is no rule for its learning "
+                    "Muon does, or would not step on its own, so there is no rule for its learning "
                     "rates. If one of theirs holds, give that as steps_like."
                 )
                 continue

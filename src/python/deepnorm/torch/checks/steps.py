@@ -1,4 +1,4 @@
-"""Judges the rehearsal's steps. docs/diagnose.md gives each threshold's reason."""
+"""Judges the rehearsal's steps. docs/diagnose.md says what each threshold catches."""
 
 import math
 from collections.abc import Callable

@@ -5,10 +5,9 @@ import math
 import torch
 from torch import Tensor, nn
 
-from ..._core import InputError
 from .._running import Example, named_parameters, plain_name, tensors_in
 from ..structure.reading import Reading, read
-from ..tracing.hollow import corner_of, hollowed, with_values
+from ..tracing.hollow import hollowed, on_first_that_runs, with_values
 from ..tracing.trace import trace
 
 CPU = torch.device("cpu")
@@ -40,17 +39,9 @@ def _possible_multipliers(model: nn.Module, reading: Reading) -> dict[str, Tenso
 
 
 def read_weightless(model: nn.Module, example: Example, training: bool = False) -> Reading:
-    example = with_values(example, CPU)
-    try:
-        try:  # The activations are real, and a whole batch of them may not fit.
-            reading = _read(model, own := corner_of(example), training, {})
-        except Exception:
-            reading = _read(model, own := example, training, {})
-    except Exception as error:  # The user's own code may raise anything.
-        raise InputError(
-            f"the model could not be run without its weights: {type(error).__name__}: {error}. "
-            "Custom kernels must be off."
-        ) from error
+    reading, own = on_first_that_runs(
+        lambda own: (_read(model, own, training, {}), own), with_values(example, CPU)
+    )
     # A multiplier that follows a made-up value is not known.
     if twos := _possible_multipliers(model, reading):
         other = _read(model, own, training, twos)

@@ -141,8 +141,7 @@ def require_kinds(
             raise InputError(
                 f"{title} does not step as SGD, Adam, LAMB or Muon does, or would not step "
                 f"on its own. If the plan's rules hold for it, give steps_like={kind!r}. If it "
-                "wraps "
-                "another optimizer, build it on deepnorm.torch.param_groups."
+                "wraps another optimizer, build it on deepnorm.torch.param_groups."
             )
         wanted = "adam" if kind == "muon" and not group["use_muon"] else kind
         # In depth alone, Muon takes Adam's multipliers.

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -25,7 +26,7 @@ from .._values import alignment
 from ..structure.observation import Document, aliases_of, observation
 from ..structure.reading import read
 from ..structure.uses import TensorUse, uses_of
-from ..tracing.hollow import corner_of, hollowed, with_values
+from ..tracing.hollow import hollowed, on_first_that_runs, with_values
 from ..tracing.trace import trace
 from .matching import Nearest, Place, counterparts, kind_of, places_of
 
@@ -72,11 +73,9 @@ def traced(model: nn.Module, example: Example, measured: bool, is_named: bool) -
     )
 
 
-def _examples(example: Example, sizes: Sequence[tuple[int, int]]) -> Iterator[Example]:
-    """The base's example, as the model may take it: cut short, whole, or with its own widths."""
+def _widened(example: Example, sizes: Sequence[tuple[int, int]]) -> Iterator[Example]:
+    """The base's example with each of the model's own widths for its features."""
     given = dict(example) if isinstance(example, Mapping) else example
-    yield corner_of(given)
-    yield given
     for small, large in sizes:
 
         def widened(tensor: Tensor, old: int = small, new: int = large) -> Tensor:
@@ -115,29 +114,23 @@ def _traced_hollow(
         with hollowed(model, device, buffers):
             return traced(model, own, False, is_named)
 
-    errors = []
-    for own in _examples(example, sizes):
-        try:
-            found, other = run(own, values), scalars and run(own, values | scalars)
-        except Exception as error:  # The user's own code may raise anything.
-            errors.append(error)
-            continue
-        if other and other.multipliers() != found.multipliers():
-            raise InputError(
-                "a multiplier on a branch or on the logits is in a buffer, such as "
-                f"{min(scalars)!r}, "
-                "that has no value on the meta device. Make that buffer with device='cpu', or keep "
-                "the number as a float."
-            )
-        return found
     try:
-        with by_default_on(device):
+        found, other = on_first_that_runs(
+            lambda own: (run(own, values), run(own, values | scalars) if scalars else None),
+            example,
+            _widened(example, sizes),
+        )
+    except InputError:
+        with suppress(Exception), by_default_on(device):  # It may run with weights that it has.
             return traced(runnable(model), example, False, is_named)
-    except Exception:
+        raise
+    if other and other.multipliers() != found.multipliers():
         raise InputError(
-            f"the model could not be run without its weights: {type(errors[1]).__name__}: "
-            f"{errors[1]}. The example must suit both models, and custom kernels must be off."
-        ) from errors[1]
+            f"a multiplier on a branch or on the logits is in a buffer, such as {min(scalars)!r}, "
+            "that has no value on the meta device. Make that buffer with device='cpu', or keep the "
+            "number as a float."
+        )
+    return found
 
 
 def _name_ends(one: Traced, globs: Sequence[str]) -> set[str]:

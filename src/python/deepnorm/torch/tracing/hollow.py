@@ -4,19 +4,22 @@ Its matrices stay on the meta device. Vectors, buffers and activations are real,
 that mixes the two gives random values. Shapes and constants are all that a trace keeps.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from itertools import chain
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from ..._core import InputError
 from .._running import Example, arguments, by_default_on, plain_name, tensors_in
 
 #: The sequences and tokens that are enough for a model with no weights.
 CORNER = 2, 16
+Found = TypeVar("Found")
 
 
 def with_values(example: Example, device: torch.device) -> Example:
@@ -27,7 +30,7 @@ def with_values(example: Example, device: torch.device) -> Example:
     return args or kwargs  # type: ignore[no-any-return]
 
 
-def corner_of(example: Example) -> Example:
+def _corner_of(example: Example) -> Example:
     given = dict(example) if isinstance(example, Mapping) else example
     first = next((t.shape[:2] for t in tensors_in(given) if t.dim() > 1), None)
 
@@ -36,6 +39,22 @@ def corner_of(example: Example) -> Example:
 
     cut: Example = tree_map_only(Tensor, corner, given)
     return cut
+
+
+def on_first_that_runs(
+    run: Callable[[Example], Found], example: Example, others: Iterable[Example] = ()
+) -> Found:
+    """A corner of the example comes first: activations are real, and a whole batch may not fit."""
+    errors = []
+    for own in chain((_corner_of(example), example), others):
+        try:
+            return run(own)
+        except Exception as error:  # The user's own code may raise anything.
+            errors.append(error)
+    raise InputError(
+        f"the model could not be run without its weights: {type(errors[1]).__name__}: "
+        f"{errors[1]}. The example must suit it, and custom kernels must be off."
+    ) from errors[1]
 
 
 class _Hollow(TorchDispatchMode):
