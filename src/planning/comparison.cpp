@@ -18,6 +18,7 @@ Match read_pair(const JsonField& field) {
              .kind = field["kind"].text(),
              .fan_in = both_of(field["fan_in"]),
              .multiplier = both_of(field["multiplier"]),
+             .on_matrix = field["on_matrix"].number(),
              .layers = both_of(field["layers"]),
              .layer = field.whole_at("layer", 0, max_layers),
              .is_looked_up = field["looked_up"].boolean(),

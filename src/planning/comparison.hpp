@@ -18,6 +18,8 @@ struct Match {
   std::array<double, 2> fan_in{};
   /// What the forward pass multiplies a head's logits by, or a last matrix's output.
   std::array<double, 2> multiplier{};
+  /// What the model's multiplies the matrix itself by, over what the base's does.
+  double on_matrix = 1;
   /// The layers that write to its residual stream.
   std::array<double, 2> layers{};
   /// Its number in a list of modules.

@@ -225,6 +225,7 @@ class TracedPlanner {
     own.kind.is_before_tied_head &= both_.model.stacks.back().tied_head.has_value();
     const Match& head = own.kind.is_before_tied_head ? tied_head() : pair;
     own.ratios.logits = head.multiplier[1] / head.multiplier[0];
+    own.ratios.on_matrix = pair.on_matrix;
     if (rule_.transfer == Transfer::own || tensor.places.empty()) return own;
     const auto& carriers = both_.base->sublayer(tensor.places.front()).branch_carriers;
     const double more = more_on_branch(of_base_[side], constants_[side]) / multiplier_ratio(s);

@@ -40,11 +40,12 @@ Factors factors_for(const TransferRule& rule, const TensorPart& kind, const Rati
   // µP divides the logits by the width, in place of the head's rule as a matrix.
   const bool divides_logits = rule.is_mup() && (kind.is_head || kind.is_before_tied_head);
   const double inputs = kind.is_embedding || divides_logits ? 1 : ratios.inputs;
-  const double logits = divides_logits ? 1 / (ratios.width * ratios.logits)
+  // What the forward pass already multiplies by is taken out again.
+  const double wanted = divides_logits ? 1 / (ratios.width * ratios.logits)
                         : kind.is_head ? 1 / ratios.logits
-                                       : 1;
+                                       : 1 / ratios.on_matrix;
   Factors own;
-  own.lr.width = rate_for_width(rule, kind, inputs, ratios.width) * (is_own ? logits : 1);
+  own.lr.width = rate_for_width(rule, kind, inputs, ratios.width) * (is_own ? wanted : 1);
   own.lr.depth = !is_own ? scheme.lr : kind.ends_branch ? 1 / ratios.depth : 1;
   if (ratios.runs)
     own.lr.run = rate_for_run(ratios.runs->second) / rate_for_run(ratios.runs->first);
@@ -52,7 +53,7 @@ Factors factors_for(const TransferRule& rule, const TensorPart& kind, const Rati
   if (rule.transfer == Transfer::depth_mup && !ratios.runs) own.decay.depth = 1;
   if (is_own) return own;
 
-  const Reasons absorbed{logits * scheme.query, scheme.branch};
+  const Reasons absorbed{wanted * scheme.query, scheme.branch};
   const StepMultipliers by_width = absorbing(rule.optimizer, absorbed.width);
   const StepMultipliers by_depth = absorbing(rule.optimizer, absorbed.depth);
   const Reasons epsilon{rule.is_mup() ? 1 / ratios.width : 1, scheme.epsilon};

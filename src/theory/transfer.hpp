@@ -48,8 +48,9 @@ struct Ratios {
   /// Of the parameters in all the layers' matrices, and the part of that which depth gives.
   double parameters = 1;
   double parameters_by_depth = 1;
-  /// Of a multiplier that the forward pass has on the logits.
+  /// Of a multiplier that the forward pass has on the logits, and of one on this matrix itself.
   double logits = 1;
+  double on_matrix = 1;
   /// The base's run, and the target's.
   std::optional<std::pair<RunSize, RunSize>> runs{};
 };

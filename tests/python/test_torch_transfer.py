@@ -272,3 +272,35 @@ def test_a_width_multiplier_in_forward_is_not_applied_twice():
     for scheme in "own", "completep":
         plan = dn.plan(large, EXAMPLE, base=small, scheme=scheme)
         assert (numbers(plan, "lm_head"), numbers(plan, "up_proj")) == (1, 1 / 4)
+
+
+class Equalized(nn.Module):
+    """Stores a linear layer's matrix at unit size, and scales it in `forward`."""
+
+    def __init__(self, linear):
+        super().__init__()
+        self.scale = linear.in_features**-0.5
+        self.weight = nn.Parameter(linear.weight.detach() / self.scale)
+
+    def forward(self, x):
+        return x @ (self.weight * self.scale).T
+
+
+def equalized(model):
+    for name, module in list(model.named_modules()):
+        if isinstance(module, nn.Linear):
+            model.set_submodule(name, Equalized(module))
+    return model
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"last_matrices": ["*.o_proj", "*.down_proj"]}, {"scheme": "completep"}]
+)
+def test_a_multiplier_on_a_matrix_is_not_applied_twice(settings):
+    """Under Adam, c·W at the rate r takes the steps of a plain matrix at c·r."""
+    small, large = build("llama", 2, 32), build("llama", 4, 128)
+    plain = dn.plan(large, EXAMPLE, base=small, **settings)
+    plan = dn.plan(equalized(large), EXAMPLE, base=equalized(small), **settings)
+    for own, wanted in zip(plan["tensors"], plain["tensors"], strict=True):
+        scale = 1 / 2 if re.search("proj|head", own["name"]) else 1
+        assert own["lr_multiplier"] * scale == pytest.approx(wanted["lr_multiplier"]), own["name"]

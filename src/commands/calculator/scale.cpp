@@ -214,8 +214,12 @@ struct ScaleHandler {
 
   Report run(Arguments& arguments) {
     const bool is_saved = !arguments.files().empty();
-    if (const std::string more = arguments.words_without({"--json"}); is_saved && !more.empty())
-      throw InputError("a saved plan settles everything. Leave out" + more + '.');
+    if (const std::string more = arguments.words_without({"--json"}); is_saved && !more.empty()) {
+      throw InputError(
+          fmt::format("{} is taken as a saved plan, which settles everything. If it is part of a "
+                      "list, join that with commas. Otherwise leave out{}.",
+                      in_quotes(arguments.files().front()), more));
+    }
     if (arguments.files().size() > 1) throw InputError("scale prints one saved plan at a time.");
     const ModelPlan plan =
         is_saved ? read_model_plan(read_json_file(arguments.files().front(), max_plan_bytes))

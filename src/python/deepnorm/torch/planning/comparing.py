@@ -55,7 +55,7 @@ class Traced:
         sublayers = (each for stack in self.seen["stacks"] for each in stack["sublayers"])
         return [
             [each[key] for each in sublayers for key in keys],
-            [use.multiplier for use in self.uses.values()],
+            [(use.multiplier, use.on_matrix) for use in self.uses.values()],
         ]
 
 
@@ -126,9 +126,9 @@ def _traced_hollow(
         raise
     if other and other.multipliers() != found.multipliers():
         raise InputError(
-            f"a multiplier on a branch or on the logits is in a buffer, such as {min(scalars)!r}, "
-            "that has no value on the meta device. Make that buffer with device='cpu', or keep the "
-            "number as a float."
+            "a multiplier on a branch, a matrix or the logits is in a buffer, such as "
+            f"{min(scalars)!r}, that has no value on the meta device. Make that buffer with "
+            "device='cpu', or keep the number as a float."
         )
     return found
 
@@ -240,6 +240,7 @@ def comparison(
                 "layers": [len(each.get(new.stream or 0, ())) for each in layers],
                 "fan_in": [old.fan_in, new.fan_in if old.fan_in else 0],
                 "multiplier": [old.multiplier, new.multiplier],
+                "on_matrix": new.on_matrix / old.on_matrix,
                 "sliced": 1 < len(set(new.offsets)) == len(new.offsets),
                 "looked_up": new.is_looked_up,
                 "head": new.is_head,

@@ -31,6 +31,8 @@ class TensorUse:
     is_head: bool = False
     #: The fixed multipliers between the norm before it and the logits, or the residual stream.
     multiplier: float = 1
+    #: Those on the matrix itself, as under equalized learning rates. A head's count as the logits'.
+    on_matrix: float = 1
     #: The number of the residual stream that it writes to.
     stream: int | None = None
     #: Where each product's part of it starts. A bank of all layers' matrices has one for each.
@@ -119,9 +121,8 @@ def _multiplier(
         ):
             break
         after.append(node := later[0])
-    return _fixed(
-        steps, (*_moves_before(steps, product.data), *_moves_before(steps, product.weight), *after)
-    )
+    on_matrix = _moves_before(steps, product.weight) if is_head else ()
+    return _fixed(steps, (*_moves_before(steps, product.data), *on_matrix, *after))
 
 
 def _experts_summed(steps: Steps, product: Product) -> int:
@@ -140,6 +141,12 @@ def _experts_summed(steps: Steps, product: Product) -> int:
     return product.columns // each if is_routed and each > 1 and product.columns % each == 0 else 1
 
 
+def _matrices_of(product: Product, parameters: Mapping[str, Tensor]) -> Iterable[str]:
+    """A weight that is computed, as under weight norm, may have a vector in it too."""
+    names = product.weight.parameters
+    return [n for n in names if sum(s > 1 for s in parameters[n].shape) > 1] or names
+
+
 def _note_reading(
     node: Node, steps: Steps, parameters: Mapping[str, Tensor], uses: Mapping[str, TensorUse]
 ) -> None:
@@ -149,9 +156,7 @@ def _note_reading(
         uses[name].is_looked_up |= node.traits.is_lookup
     if product := product_at(node):
         weight, is_convolution = product.weight, node.name.endswith("convolution")
-        # A weight that is computed, as under weight norm, may have a vector in it too.
-        matrices = [n for n in weight.parameters if sum(s > 1 for s in parameters[n].shape) > 1]
-        for name in matrices or weight.parameters:
+        for name in _matrices_of(product, parameters):
             uses[name].fan_in = (
                 weight.size // weight.shape[0]
                 if is_convolution
@@ -210,4 +215,6 @@ def uses_of(
                 use.multiplier = multiplier
         for use in own:
             use.is_head |= is_head
+        for name in () if is_head else _matrices_of(product, parameters):
+            uses[name].on_matrix = _fixed(steps, _moves_before(steps, product.weight))
     return uses, width
