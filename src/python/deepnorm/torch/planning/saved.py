@@ -38,7 +38,7 @@ _load_text = lru_cache(maxsize=1)(load_plan)
 
 def loaded(plan: Any) -> Loaded:
     """Checked, since a saved one may have been edited."""
-    if not is_plan(plan):
+    if not isinstance(plan, Mapping | str | os.PathLike):
         raise InputError(
             f"the plan is a {type(plan).__name__}. Give what plan() returned, or its saved JSON."
         )
