@@ -82,7 +82,12 @@ std::vector<ConfigKey> ConfigRules::unread(Side side) const {
 void ConfigRules::require_whole(const std::string& own_name) const {
   const Words others = listed(model_families()["other_parts"]);
   for (const std::string& path : keys_.document().included_keys()) {
-    if (shares(words_in(path), others)) continue;
+    // Neither the model's own section nor Lightning's wrapper names another part.
+    const std::string own = keys_.shortened({path, keys_.document()}).path;
+    const auto is_other = [&](std::string_view key) {
+      return key != "init_args" && shares(words_in(key), others);
+    };
+    if (std::ranges::any_of(split(own, '.'), is_other)) continue;
     throw InputError(fmt::format(
         "{} takes {} from another file, which may change the model and is not read. Give one file "
         "with the keys of both, or remove the key if this file describes the whole model.",

@@ -141,9 +141,10 @@ TEST_CASE("a config that brings in another file is refused") {
 
   const std::string yaml = "model_type: gpt2\nn_layer: 2\n";
   for (const char* line : {"block: !include b.yaml", "block: {mlp: !inc [a.yaml, b.yaml]}",
-                           "block: !include:b.yaml {width: 8}", "block: [!import b.yaml]"})
+                           "block: !include:b.yaml {width: 8}", "block: [!import b.yaml]",
+                           "model: {init_args: {block: {init_args: !include b.yaml}}}"})
     CHECK_REFUSED(reading(yaml + line, "c.yaml"), "from another file");
-  CHECK(reading(yaml + "train: {data: !include c4.yaml}", "c.yaml") == reading(yaml, "c.yaml"));
+  CHECK(reading(yaml + "train: {datasets: !include c4.yaml}", "c.yaml") == reading(yaml, "c.yaml"));
 }
 
 TEST_CASE("an ambiguous config names the flag that settles it") {

@@ -426,3 +426,12 @@ def test_a_cache_in_the_example_stays_empty():
     cache = transformers.DynamicCache()
     dn.inspect(model, example | {"past_key_values": cache, "use_cache": True})
     assert cache.get_seq_length() == 0
+
+
+def test_weights_that_eval_swaps_in_are_left_as_they_were():
+    model, example = tiny("llama", 1)
+    table, average = model.embed_tokens, torch.ones_like(model.embed_tokens.weight)
+    table.max_norm = 1
+    table.train = lambda mode: setattr(table.weight, "data", average)
+    dn.inspect(model, example)
+    assert (average == 1).all()

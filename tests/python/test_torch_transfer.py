@@ -304,3 +304,22 @@ def test_a_multiplier_on_a_matrix_is_not_applied_twice(settings):
     for own, wanted in zip(plan["tensors"], plain["tensors"], strict=True):
         scale = 1 / 2 if re.search("proj|head", own["name"]) else 1
         assert own["lr_multiplier"] * scale == pytest.approx(wanted["lr_multiplier"]), own["name"]
+
+
+@pytest.mark.parametrize(
+    "computed",
+    [
+        lambda w, scale: (w / (scale / 64)).round() * (scale / 64),
+        lambda w, scale: (w - w.mean()) / w.std() * scale,
+        lambda w, _: w / w.abs().max().item(),
+    ],
+)
+def test_a_matrix_that_is_quantized_or_normalized_has_no_multiplier(computed, monkeypatch):
+    monkeypatch.setattr(
+        Equalized, "forward", lambda self, x: x @ computed(self.weight, self.scale).T
+    )
+    small, large = build("llama", 2, 32), build("llama", 4, 128)
+    plain = dn.plan(large, EXAMPLE, base=small)
+    plan = dn.plan(equalized(large), EXAMPLE, base=equalized(small))
+    for own, wanted in zip(plan["tensors"], plain["tensors"], strict=True):
+        assert own["lr_multiplier"] == pytest.approx(wanted["lr_multiplier"]), own["name"]

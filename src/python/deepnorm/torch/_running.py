@@ -201,8 +201,15 @@ def collector_paused() -> Iterator[None]:
 
 
 @contextmanager
-def model_kept(model: nn.Module) -> Iterator[list[Tensor]]:
-    """Restores modes, caches and running statistics. The trace guards the weights it yields."""
+def model_kept(model: nn.Module) -> Iterator[None]:
+    """Restores modes, caches and running statistics. The trace guards the weights' values."""
+    with _PROCESS, _restored(model), torch.inference_mode(False):
+        with torch.compiler.set_stance("force_eager"), torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
+            yield
+
+
+@contextmanager
+def _restored(model: nn.Module) -> Iterator[None]:
     modules = list(model.modules())
     held = [vars(each)[key] for each in modules for key in vars(each).keys() - _MODULE_KEYS]
     held = [value for value in held if isinstance(value, _CHANGEABLE)]
@@ -219,9 +226,7 @@ def model_kept(model: nn.Module) -> Iterator[list[Tensor]]:
     has_cache = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
     try:
-        with _PROCESS, torch.inference_mode(False), torch.compiler.set_stance("force_eager"):
-            with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
-                yield [own for _, own in data[: len(weights)]]
+        yield
     finally:
         torch.set_autocast_cache_enabled(has_cache)
         for table, saved in tables:

@@ -102,6 +102,14 @@ def _moves_before(steps: Steps, node: Node) -> Iterator[Node]:
         node = step.source if step else node.inputs[0]
 
 
+def _on_matrix(reading: Reading, product: Product) -> float:
+    """1 unless it is on the stored values. After a rounding or a norm, it undoes a division."""
+    line = list(_moves_before(reading.steps, product.weight))
+    is_stored = not line or any(x.parameters and not x.inputs for x in line[-1].inputs)
+    is_fixed = reading.trace.measured.isdisjoint(product.weight.parameters)
+    return _fixed(reading.steps, line) if is_stored and is_fixed else 1
+
+
 def _multiplier(
     steps: Steps, product: Product, readers: Mapping[Node, list[Node]], is_head: bool
 ) -> float:
@@ -121,8 +129,7 @@ def _multiplier(
         ):
             break
         after.append(node := later[0])
-    on_matrix = _moves_before(steps, product.weight) if is_head else ()
-    return _fixed(steps, (*_moves_before(steps, product.data), *on_matrix, *after))
+    return _fixed(steps, (*_moves_before(steps, product.data), *after))
 
 
 def _experts_summed(steps: Steps, product: Product) -> int:
@@ -208,6 +215,7 @@ def uses_of(
         is_head = is_last and all(use.stream is None for use in own)
         if is_head or (needs_ends and (product.rows == width or not width)):
             multiplier = _multiplier(steps, product, readers, is_head)
+            multiplier *= _on_matrix(reading, product) if is_head else 1
             biases = [
                 uses[n] for x in product.node.inputs if x is not product.data for n in x.parameters
             ]
@@ -216,5 +224,5 @@ def uses_of(
         for use in own:
             use.is_head |= is_head
         for name in () if is_head else _matrices_of(product, parameters):
-            uses[name].on_matrix = _fixed(steps, _moves_before(steps, product.weight))
+            uses[name].on_matrix = _on_matrix(reading, product)
     return uses, width

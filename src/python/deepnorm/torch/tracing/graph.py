@@ -83,6 +83,8 @@ class Trace:
     cut_off: set[str] | None
     #: The modules that used a Parameter which the model does not hold.
     unregistered: set[str]
+    #: The parameters from which a Python number was made, as by `item`.
+    measured: set[str]
 
 
 def attention_keys(args: dict[str, Any], kind: type) -> tuple[str, str, str] | None:

@@ -1,6 +1,7 @@
 """Saves the weights that a forward pass writes to, and puts them back."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import ExitStack
 from functools import cached_property
 from typing import Any
@@ -26,9 +27,9 @@ class WeightKeeper(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # It is off already, and turning it off for each operation is slow.
 
-    def __init__(self, weights: list[Tensor], undo: ExitStack) -> None:
+    def __init__(self, parameters: Iterable[Tensor], undo: ExitStack) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._weights, self._undo = weights, undo
+        self._weights, self._undo = [parameter.data for parameter in parameters], undo
 
     @cached_property
     def _unsaved(self) -> dict[int, list[Tensor]]:

@@ -48,15 +48,14 @@ _OVERWRITE = Operation(None, "overwrite", traits_of("overwrite"))
 class Recorder(WeightKeeper):
     """It runs for each operation of a model of any depth, so its common path is kept short."""
 
-    def __init__(
-        self, model: nn.Module, weights: list[Tensor], undo: ExitStack, with_gradients: bool = False
-    ) -> None:
-        super().__init__(weights, undo)
+    def __init__(self, model: nn.Module, undo: ExitStack, with_gradients: bool = False) -> None:
         self.parameters = parameters = named_parameters(model)
+        super().__init__(parameters.values(), undo)
         self.nodes: list[Node] = []
         self.modules: tuple[str, ...] = ()
         self.calls: dict[str, list[Node | None]] = defaultdict(list)
         self.unregistered: set[str] = set()
+        self.measured: set[str] = set()
         self._with_gradients = with_gradients
         self._known: dict[int, tuple[weakref.ref[Tensor], Node]] = {}
         #: By storage; and the id of the latest of them.
@@ -161,6 +160,8 @@ class Recorder(WeightKeeper):
             note_gradients(held, is_used=name != "detach")
         if name in ("add", "mul", "div") or traits.is_norm:
             note_sizes(held, is_sum=name == "add")
+        elif name == "_local_scalar_dense":
+            self.measured |= read[0].parameters
         guarded = copy_of_active(held) if traits.guards else None
         chance = chance_of(operation, given, held)
         result = op(*args, **kwargs)

@@ -23,9 +23,9 @@ from .keeper import WeightKeeper
 from .recorder import Recorder
 
 
-def _set_mode(model: nn.Module, training: bool, weights: list[Tensor], undo: ExitStack) -> None:
+def _set_mode(model: nn.Module, training: bool, undo: ExitStack) -> None:
     """Some adapters merge their weights in `eval`."""
-    with WeightKeeper(weights, undo):
+    with WeightKeeper(model.parameters(), undo):
         model.train(training)
 
 
@@ -63,10 +63,10 @@ def trace(
 
 
 def _trace(model: nn.Module, example: Example, training: bool, with_gradients: bool) -> Trace:
-    with model_kept(model) as weights, random_state_kept(0), ExitStack() as stack:
+    with model_kept(model), random_state_kept(0), ExitStack() as stack:
         args, kwargs = arguments(example)
-        _set_mode(model, training, weights, stack)
-        recorder = Recorder(model, weights, stack, with_gradients)
+        _set_mode(model, training, stack)
+        recorder = Recorder(model, stack, with_gradients)
         recorder.add_example(list(tensors_in((args, kwargs))))
         modules = dict(model.named_modules())
         stack.enter_context(_hooked(modules, recorder))
@@ -86,6 +86,7 @@ def _trace(model: nn.Module, example: Example, training: bool, with_gradients: b
             all(float(t.detach().max()) < math.inf for t in results if t.numel()),
             _cut_off(recorder.parameters, results) if with_gradients else None,
             recorder.unregistered,
+            recorder.measured,
         )
 
 
@@ -94,9 +95,9 @@ def bypassed_parameters(model: nn.Module, example: Example) -> set[str]:
     if not any(isinstance(module, nn.TransformerEncoderLayer) for module in model.modules()):
         return set()
     args, kwargs = arguments(example)
-    with model_kept(model) as weights, random_state_kept(0), torch.no_grad(), ExitStack() as stack:
-        _set_mode(model, False, weights, stack)
-        with Recorder(model, weights, stack) as recorder:
+    with model_kept(model), random_state_kept(0), torch.no_grad(), ExitStack() as stack:
+        _set_mode(model, False, stack)
+        with Recorder(model, stack) as recorder:
             model(*args, **kwargs)
     fused = (node for node in recorder.nodes if node.name == "_transformer_encoder_layer_fwd")
     return {name for node in fused for operand in node.inputs for name in operand.parameters}
@@ -106,9 +107,9 @@ def changed_buffers(model: nn.Module, example: Example) -> set[str]:
     """Those that a forward pass in train mode writes to, or replaces."""
     args, kwargs = arguments(example)
     before = {name: each.clone() for name, each in model.named_buffers()}
-    with model_kept(model) as weights, random_state_kept(0), torch.no_grad(), ExitStack() as stack:
-        with WeightKeeper(weights, stack):
-            model.train()
+    with model_kept(model), random_state_kept(0), torch.no_grad(), ExitStack() as stack:
+        _set_mode(model, True, stack)
+        with WeightKeeper(model.parameters(), stack):
             model(*args, **kwargs)
         after = model.named_buffers()
         return {plain_name(n) for n, b in after if n not in before or not torch.equal(b, before[n])}
