@@ -25,7 +25,7 @@ HWY_INLINE Vector within_range(Vector x) { return hn::Min(hn::Max(x, splat(-80))
 HWY_INLINE Gate gelu_gate(Vector x) {
   const Vector size = hn::Abs(within_range(x));
   const Vector density =
-      hn::Mul(hn::Exp(floats, hn::Mul(hn::Mul(size, size), splat(-0.5F))), splat(0.39894228F));
+      hn::Mul(exponential(hn::Mul(hn::Mul(size, size), splat(-0.5F))), splat(0.39894228F));
   const Vector t = hn::Div(splat(1), hn::MulAdd(size, splat(0.2316419F), splat(1)));
   const Vector tail = hn::Mul(
       hn::Mul(density, t),
@@ -34,7 +34,7 @@ HWY_INLINE Gate gelu_gate(Vector x) {
 }
 
 HWY_INLINE Gate silu_gate(Vector x) {
-  const Vector odds = hn::Exp(floats, hn::Neg(within_range(x)));
+  const Vector odds = exponential(hn::Neg(within_range(x)));
   const Vector sigmoid = hn::Div(splat(1), hn::Add(splat(1), odds));
   return {sigmoid, hn::Mul(hn::Mul(sigmoid, odds), sigmoid)};
 }

@@ -29,8 +29,6 @@ HWY_INLINE float lane_sum(Vector v) { return hn::GetLane(hn::SumOfLanes(floats, 
 
 /// 0, or NaN where `v` is not finite.
 HWY_INLINE Vector poison(Vector v) { return hn::Mul(v, zeros()); }
-/// Highway's Exp turns NaN into 0, which would hide a run that blew up.
-HWY_INLINE Vector exponential(Vector v) { return hn::Add(hn::Exp(floats, v), poison(v)); }
 
 /// Horner's rule, from the highest power down.
 template <class... Lower>
@@ -38,6 +36,24 @@ HWY_INLINE Vector polynomial(Vector x, float highest, Lower... lower) {
   Vector sum = splat(highest);
   ((sum = hn::MulAdd(sum, x, splat(lower))), ...);
   return sum;
+}
+
+/// For x up to 88, and 0 below −87.7. It takes half the operations of Highway's Exp, which also
+/// turns NaN into 0, and so would hide a run that blew up.
+HWY_INLINE Vector exponential(Vector x) {
+  // Adding this rounds to a whole number, and leaves it in the low bits as a biased exponent.
+  const Vector rounder = splat(0x1.8p23F + 127);
+  const Vector bounded = hn::Max(x, splat(-88));
+  const Vector biased = hn::MulAdd(bounded, splat(1.44269504F), rounder);
+  const Vector twos = hn::Sub(biased, rounder);
+  // ln 2 in two parts, of which the first multiplies exactly.
+  const Vector rest =
+      hn::MulAdd(twos, splat(2.12194440e-4F), hn::NegMulAdd(twos, splat(0.693359375F), bounded));
+  const auto power = hn::ShiftLeft<23>(hn::BitCast(hn::RebindToUnsigned<Floats>(), biased));
+  // A least-squares fit at Chebyshev nodes, good to 4e-9.
+  return hn::MulAdd(polynomial(rest, 0.00137511503F, 0.00836898723F, 0.0416695443F, 0.166665179F,
+                               0.499999885F, 1.0F, 1.0F),
+                    hn::BitCast(floats, power), poison(x));
 }
 
 /// Access to one vector of columns in a tile's rows.
