@@ -103,12 +103,16 @@ int value_of(char byte) { return static_cast<unsigned char>(byte); }
 class Frequencies {
  public:
   explicit Frequencies(const std::vector<std::string>& pieces) {
+    // Integers, since a run of equal bytes waits for each addition.
+    std::vector<std::uint32_t> counts(pairs_.size());
     for (const std::string& piece : pieces) {
-      for (std::size_t i = 1; i < piece.size(); ++i) {
-        ++pairs_[value_of(piece[i - 1]) * byte_values + value_of(piece[i])];
-        ++singles_[value_of(piece[i])];
-        ++total_;
-      }
+      for (std::size_t i = 1; i < piece.size(); ++i)
+        ++counts[value_of(piece[i - 1]) * byte_values + value_of(piece[i])];
+    }
+    for (std::size_t pair = 0; pair < counts.size(); ++pair) {
+      pairs_[pair] = counts[pair];
+      singles_[pair % byte_values] += counts[pair];
+      total_ += counts[pair];
     }
   }
 
