@@ -30,20 +30,25 @@ class Passes {
   [[nodiscard]] const Store& values() const { return values_; }
   [[nodiscard]] const Store& cotangents() const { return cotangents_; }
 
-  /// From values().input() to values().output(), or over blocks `begin` to `end` − 1 of the way.
-  void forward(Backend& backend, Weights& weights, const Visit& visit, Index begin = 0,
-               std::optional<Index> end = {}) const;
-  /// From cotangents().output() down to cotangents().input(), or over a part of the way.
-  void backward(Backend& backend, Weights& weights, const Visit& visit, Index begin = 0,
-                std::optional<Index> end = {}) const;
+  /// From values().input() to values().output().
+  void forward(Backend& backend, Weights& weights, const Visit& visit) const;
+  /// From cotangents().output() down to cotangents().input().
+  void backward(Backend& backend, Weights& weights, const Visit& visit) const;
   /// After backward(): upward again, with each block's values and cotangents in place.
   void replay(Backend& backend, Weights& weights, const Visit& visit) const;
 
+  [[nodiscard]] Frame frame(Backend& backend, Weights& weights, const Block& block) const {
+    return {backend, block, weights, values_, cotangents_};
+  }
+  /// One block of forward() and of backward(), for a caller with its own order.
+  void forward(const Frame& frame) const;
+  void backward(const Frame& frame) const;
+  /// What they keep of a block, and so what a visit fetches from memory besides its weights.
+  [[nodiscard]] Matrix tape_of(const Block& block) const;
+
  private:
-  [[nodiscard]] Frame frame(Backend& backend, Weights& weights, Index number) const;
-  [[nodiscard]] Matrix slot(const Frame& frame) const;
-  /// Tells the back end what the visit to another block, if there is one, will touch.
-  void prefetch(const Frame& frame, Index number, bool with_cotangents) const;
+  /// Tells the back end what the visit to a block, if there is one, will touch.
+  void prefetch(Backend& backend, const Weights& weights, Index number, bool with_cotangents) const;
 
   const Network& network_;
   Tape tape_;

@@ -1,6 +1,7 @@
 #include "model/sliced_passes.hpp"
 
 #include <algorithm>
+#include <atomic>
 #include <numeric>
 
 namespace deepnorm {
@@ -30,26 +31,41 @@ SlicedPasses::SlicedPasses(Arena& arena, const Network& network, Tape tape, Inde
   }
 }
 
-template <class Work>
+template <class Work, class Spare>
 void SlicedPasses::pipeline(Backend& backend, bool is_downward, const Pause& pause,
-                            const Work& work) const {
+                            const Work& work, const Spare& get_ahead) const {
   const Index windows = (network_.blocks() + window_ - 1) / window_;
   const auto window_at = [&](Index turn) { return is_downward ? windows - 1 - turn : turn; };
   const auto end_of = [&](Index window) {
     return std::min((window + 1) * window_, network_.blocks());
   };
   for (Index tick = 0; tick < windows + threads_ - 1; ++tick) {
+    alignas(128) std::atomic<int> at_work = threads_;
     const auto own_stage = [&](Index owner, int thread, Backend& own) {
       for (Index stage = 0; stage < threads_ && stage <= tick; ++stage) {
         const Index window = window_at(tick - stage);
-        if (tick - stage < windows && window % threads_ == owner)
-          work(window * window_, end_of(window), stage, thread, own);
+        if (tick - stage >= windows || window % threads_ != owner) continue;
+        const Turn turn{window * window_, end_of(window), stage, thread, own};
+        work(turn);
+        for (--at_work; at_work > 0;) {
+          if (!get_ahead(turn)) break;
+        }
+        return;
       }
+      --at_work;
     };
     backend.run_tasks(threads_, threads_, std::cref(own_stage));
     if (const Index done = tick + 1 - threads_; done >= 0)
       pause(window_at(done) * window_, end_of(window_at(done)));
   }
+}
+
+void SlicedPasses::prefetch_visit(Backend& backend, const Weights& weights, Index slice,
+                                  Index number, bool with_weights) const {
+  if (number < 0 || number >= network_.blocks()) return;
+  const Block block = network_.block(number);
+  if (with_weights) backend.prefetch(weights.stored(block));
+  backend.prefetch(slices_[slice].passes.tape_of(block));
 }
 
 void SlicedPasses::forward(Backend& backend, Weights& weights, const Visit& visit,
@@ -59,13 +75,28 @@ void SlicedPasses::forward(Backend& backend, Weights& weights, const Visit& visi
       copy(backend, slice.passes.values().input(side), slice.part_of(inputs[side]));
     }
   }
-  pipeline(backend, false, pause, [&](Index begin, Index end, Index stage, int, Backend& own) {
-    for (Index i = stage; i < std::ssize(slices_); i += threads_) {
-      const Slice& slice = slices_[i];
-      slice.passes.forward(
-          own, weights, [&](const Frame& frame) { visit(frame, slice.first_token); }, begin, end);
+  const Index slices = std::ssize(slices_);
+  const auto work = [&](const Turn& turn) {
+    for (Index i = turn.stage; i < slices; i += threads_) {
+      // The window's next slice, in this stage or else in the next.
+      const Index later = i + threads_ < slices       ? i + threads_
+                          : turn.stage + 1 < threads_ ? turn.stage + 1
+                                                      : slices;
+      for (Index number = turn.begin; number < turn.end; ++number) {
+        if (number + 1 < turn.end) {
+          prefetch_visit(turn.backend, weights, i, number + 1, true);
+        } else if (later < slices) {
+          prefetch_visit(turn.backend, weights, later, turn.begin, turn.begin < number);
+        } else {
+          prefetch_visit(turn.backend, weights, 0, turn.begin + window_ * threads_, true);
+        }
+        const Frame frame = slices_[i].frame(turn.backend, weights, number);
+        slices_[i].passes.forward(frame);
+        visit(frame, slices_[i].first_token);
+      }
     }
-  });
+  };
+  pipeline(backend, false, pause, work, [](const Turn&) { return false; });
   for (const Slice& slice : slices_) {
     copy(backend, slice.part_of(output), slice.passes.values().output());
   }
@@ -77,19 +108,38 @@ void SlicedPasses::backward(Backend& backend, Weights& weights, const Update& up
     copy(backend, slice.passes.cotangents().output(), slice.part_of(output_cotangent));
   }
   // The update takes about as long as the pass, so each gets half of the stages.
-  const Index passing = std::min<Index>(std::ssize(slices_), (threads_ + 1) / 2);
+  const Index slices = std::ssize(slices_);
+  const Index passing = std::min<Index>(slices, (threads_ + 1) / 2);
   const Index updating = std::max<Index>(threads_ - passing, 1);
-  pipeline(backend, true, pause,
-           [&](Index begin, Index end, Index stage, int thread, Backend& own) {
-             for (Index number = end; stage < passing && number > begin; --number) {
-               for (Index i = stage; i < std::ssize(slices_); i += passing)
-                 slices_[i].passes.backward(
-                     own, weights, [](const Frame&) {}, number - 1, number);
-             }
-             const Index share = stage - (threads_ - updating);
-             for (Index number = begin + share; share >= 0 && number < end; number += updating)
-               update(network_.block(number), thread, own);
-           });
+  // For each owner, how many blocks of its window have had their update.
+  struct alignas(128) Count {
+    Index blocks = 0;
+  };
+  std::vector<Count> counts(threads_);
+  const auto updated = [&](const Turn& turn) -> Index& {
+    return counts[turn.begin / window_ % threads_].blocks;
+  };
+  const auto update_one = [&](const Turn& turn) {
+    if (turn.stage + 1 < passing || turn.begin + updated(turn) == turn.end) return false;
+    update(network_.block(turn.begin + updated(turn)++), turn.thread, turn.backend);
+    return true;
+  };
+  const auto work = [&](const Turn& turn) {
+    for (Index number = turn.end - 1; turn.stage < passing && number >= turn.begin; --number) {
+      for (Index i = turn.stage; i < slices; i += passing) {
+        if (i + passing < slices) {
+          prefetch_visit(turn.backend, weights, i + passing, number, false);
+        } else if (number > turn.begin || threads_ == 1) {
+          prefetch_visit(turn.backend, weights, turn.stage, number - 1, true);
+        }
+        slices_[i].passes.backward(slices_[i].frame(turn.backend, weights, number));
+      }
+    }
+    if (turn.stage == 0) updated(turn) = 0;
+    const Index shares = turn.stage + 1 - (threads_ - updating);
+    while (updated(turn) < (turn.end - turn.begin) * shares / updating) update_one(turn);
+  };
+  pipeline(backend, true, pause, work, update_one);
   for (const Slice& slice : slices_) {
     for (const Side side : network_.sides()) {
       copy(backend, slice.part_of(input_cotangents[side]), slice.passes.cotangents().input(side));

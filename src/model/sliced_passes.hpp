@@ -49,15 +49,34 @@ class SlicedPasses {
       return whole.block(0, first_token, whole.rows, network.dimensions().tokens());
     }
 
+    [[nodiscard]] Frame frame(Backend& backend, Weights& weights, Index number) const {
+      return passes.frame(backend, weights, network.block(number));
+    }
+
     Network network;
     Passes passes;
     Index first_token;
   };
 
-  /// Calls work(begin, end, stage, thread, backend) for each window and each of `threads_` stages.
-  /// A window is one stage behind the window before it.
-  template <class Work>
-  void pipeline(Backend& backend, bool is_downward, const Pause& pause, const Work& work) const;
+  /// Tells the back end of a thread's very next visit, if that block exists. What is fetched any
+  /// earlier may have left the core's cache by its turn.
+  void prefetch_visit(Backend& backend, const Weights& weights, Index slice, Index number,
+                      bool with_weights) const;
+
+  /// One of a window's `threads_` stages, and who does it.
+  struct Turn {
+    Index begin;
+    Index end;
+    Index stage;
+    int thread;
+    Backend& backend;
+  };
+
+  /// Calls work(turn) for each stage of each window. A window is one stage behind the window before
+  /// it. A thread that would wait for the others calls get_ahead(turn), until that returns false.
+  template <class Work, class Spare>
+  void pipeline(Backend& backend, bool is_downward, const Pause& pause, const Work& work,
+                const Spare& get_ahead) const;
 
   const Network& network_;
   Index window_;
