@@ -53,6 +53,7 @@ Block Network::block(Index number) const {
           .layer = kind.branches.empty() ? -1 : layer,
           .kind_index = index,
           .kind = &kind,
+          .repeat = (number - segment->first_block) / segment->cycle,
           .constants = &plan.constants};
 }
 
@@ -89,18 +90,12 @@ Network::Layout::Layout(const Network& network, const std::function<Index(const 
       before.push_back(before.back() + size);
     }
     for (Index i = 0; i < segment.cycle; ++i) {
-      spacings_.push_back({segment.first_block + i, segment.cycle,
-                           total_ + static_cast<double>(before[i]), before.back()});
+      spacings_.push_back({total_ + static_cast<double>(before[i]), before.back()});
     }
     const Index cycles = segment.blocks / segment.cycle;
     total_ += static_cast<double>(cycles) * static_cast<double>(before.back()) +
               static_cast<double>(before[segment.blocks % segment.cycle]);
   }
-}
-
-Index Network::Layout::offset(const Block& block) const {
-  const Spacing& own = spacings_[block.kind_index];
-  return static_cast<Index>(own.offset) + (block.number - own.first) / own.cycle * own.stride;
 }
 
 }  // namespace deepnorm

@@ -20,6 +20,8 @@ struct Block {
   /// An index into Network::kinds(), and what is there.
   std::size_t kind_index = 0;
   const BlockKind* kind = nullptr;
+  /// How many blocks of that kind come before it.
+  Index repeat = 0;
   const StackConstants* constants = nullptr;
 
   [[nodiscard]] const Graph& graph() const { return kind->graph; }
@@ -71,15 +73,16 @@ class Network {
    public:
     Layout(const Network& network, const std::function<Index(const Graph&)>& size_of);
 
-    [[nodiscard]] Index offset(const Block& block) const;
+    [[nodiscard]] Index offset(const Block& block) const {
+      const Spacing& own = spacings_[block.kind_index];
+      return static_cast<Index>(own.offset) + block.repeat * own.stride;
+    }
     [[nodiscard]] double total() const { return total_; }
     [[nodiscard]] Index largest() const { return largest_; }
 
    private:
-    /// The blocks of one kind are every `cycle`-th from `first`, and lie `stride` apart.
+    /// The blocks of one kind lie `stride` apart.
     struct Spacing {
-      Index first;
-      Index cycle;
       double offset;
       Index stride;
     };

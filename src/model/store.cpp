@@ -40,11 +40,14 @@ Store::Places Store::places_in(const Graph& graph) const {
   return places;
 }
 
+Index Store::first_kept_row(const Block& block) const {
+  return keep_ == Keep::recent_cotangents ? block.number % recent_ * kept_rows_.largest()
+                                          : kept_rows_.offset(block);
+}
+
 Matrix Store::kept_of(const Block& block) const {
-  const Index row = keep_ == Keep::recent_cotangents ? block.number % recent_ * kept_rows_.largest()
-                                                     : kept_rows_.offset(block);
   const Index tokens = network_.dimensions().tokens();
-  return kept_.view(row * tokens, places_[block.kind_index].kept_rows, tokens);
+  return kept_.view(first_kept_row(block) * tokens, places_[block.kind_index].kept_rows, tokens);
 }
 
 Matrix Store::at(const Block& block, ValueId id) const {
@@ -58,7 +61,7 @@ Matrix Store::at(const Block& block, ValueId id) const {
   const Place place = places_[block.kind_index].values[id];
   const Index rows = block.graph().values[id].rows;
   const Index tokens = network_.dimensions().tokens();
-  if (place.kept) return kept_of(block).block(place.row, 0, rows, tokens);
+  if (place.kept) return kept_.view((first_kept_row(block) + place.row) * tokens, rows, tokens);
   if (id == block.graph().output) return relay_[block.position % 2];
   return passing_.view(place.row * tokens, rows, tokens);
 }

@@ -43,6 +43,7 @@ class Store {
   };
 
   [[nodiscard]] Places places_in(const Graph& graph) const;
+  [[nodiscard]] Index first_kept_row(const Block& block) const;
 
   const Network& network_;
   Keep keep_;
