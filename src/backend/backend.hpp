@@ -22,13 +22,17 @@ struct Product {
   Matrix bias{};
   Matrix addend{};
   double addend_scale = 1;
+  /// Last, the result is multiplied by 0 wherever this is not positive. That is ReLU's derivative,
+  /// or ReLU if this is the result itself.
+  Matrix gate{};
 
   /// For assertions.
   [[nodiscard]] bool fits(const Matrix& out) const {
     const Index depth = transpose_a ? a.rows : a.columns;
     return (transpose_a ? a.columns : a.rows) == out.rows &&
            (transpose_b ? b.fits(out.columns, depth) : b.fits(depth, out.columns)) &&
-           bias.fits(1, out.rows) && addend.fits(out.rows, out.columns);
+           bias.fits(1, out.rows) && addend.fits(out.rows, out.columns) &&
+           gate.fits(out.rows, out.columns);
   }
 };
 
@@ -123,6 +127,15 @@ class Backend {
 
   virtual void fill(const Matrix& out, double value) = 0;
   virtual void draw_normal(const Matrix& out, const RandomStream& stream, double deviation) = 0;
+  /// Each column is 0 but for a 1 in its row, unless that is negative. `rows` is [trial][column].
+  virtual void upload_one_hot(const Matrix& out, const int* rows) {
+    std::vector<double> values(static_cast<std::size_t>(out.trials * out.rows * out.columns));
+    for (Index i = 0; i < out.trials * out.columns; ++i) {
+      if (rows[i] >= 0)
+        values[(i / out.columns * out.rows + rows[i]) * out.columns + i % out.columns] = 1;
+    }
+    upload(out, values.data());
+  }
   /// Each column is 0 but for a 1 in a uniformly drawn row.
   virtual void draw_one_hot(const Matrix& out, const RandomStream& stream) = 0;
 

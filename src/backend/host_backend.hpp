@@ -33,7 +33,19 @@ class HostBackend : public Backend {
   }
 
   void fill(const Matrix& out, double value) final {
+    // As a constant, 0 compiles to memset, which is several times as fast as the loop.
+    if (value == 0)
+      return for_each_row(out, [&](Real* row) { std::fill_n(row, out.columns, Real{0}); });
     for_each_row(out, [&](Real* row) { std::fill_n(row, out.columns, static_cast<Real>(value)); });
+  }
+
+  void upload_one_hot(const Matrix& out, const int* rows) final {
+    fill(out, 0);
+    for (Index trial = 0; trial < out.trials; ++trial) {
+      for (Index column = 0; column < out.columns; ++column, ++rows) {
+        if (*rows >= 0) out.data<Real>(trial)[*rows * out.stride + column] = 1;
+      }
+    }
   }
 
   void draw_one_hot(const Matrix& out, const RandomStream& stream) final {

@@ -77,6 +77,9 @@ void check_multiply(Operands& o, const Size& s) {
     p.addend = depth == 16 ? out : o.random_if(s.option(3), s.rows, s.columns);
     p.addend_scale = -1.5;
     o.backend.multiply(out, p);
+    const Matrix gated = o.random(s.rows, s.columns);
+    p.gate = s.option(0) == s.option(2) ? gated : o.random(s.rows, s.columns);
+    o.backend.multiply(gated, p);
   }
   const Index side = std::min<Index>(s.columns, 70);
   const Matrix x = o.random(s.rows, side);
@@ -171,6 +174,9 @@ void check_loss(Operands& o, const Size& s) {
   o.backend.draw_one_hot(targets, {7, 1, 2});
   o.backend.fill(targets.block(0, 0, s.rows, 1), 0);
   o.backend.cross_entropy(loss, o.random(s.rows, s.columns), logits, targets, 0.5);
+  std::vector<int> rows(targets.trials * s.columns);
+  for (Index i = 0; i < std::ssize(rows); ++i) rows[i] = static_cast<int>(i % (s.rows + 1)) - 1;
+  o.backend.upload_one_hot(o.random(s.rows, s.columns), rows.data());
 }
 
 void check_optimizers(Operands& o, const Size& s) {

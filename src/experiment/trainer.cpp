@@ -34,15 +34,11 @@ AdamStep scaled_step(AdamStep step, double rate_multiplier, double epsilon) {
 /// `rows_of(run)` gives the row of each column's 1.
 template <class Rows>
 void upload_one_hot(Backend& backend, const Matrix& out, Rows rows_of) {
-  std::vector<double> values(out.trials * out.rows * out.columns);
-  for (Index trial = 0; trial < out.trials; ++trial) {
-    const std::vector<int>& rows = rows_of(trial);
-    for (Index column = 0; column < out.columns; ++column) {
-      if (rows[column] != Batch::unscored)
-        values[(trial * out.rows + rows[column]) * out.columns + column] = 1;
-    }
-  }
-  backend.upload(out, values.data());
+  static_assert(Batch::unscored < 0);
+  std::vector<int> rows;
+  for (Index trial = 0; trial < out.trials; ++trial)
+    rows.insert(rows.end(), rows_of(trial).begin(), rows_of(trial).end());
+  backend.upload_one_hot(out, rows.data());
 }
 
 }  // namespace

@@ -77,12 +77,17 @@ ValueId Graph::activation(Nonlinearity kind, ValueId x) {
 
 ValueId Graph::gate(ValueId x, ValueId y) { return add_node(GateOp{}, {kept(x), kept(y)}); }
 
-/// The plain matrix product that gives `id`, if just one node reads it; otherwise nodes.end().
-std::vector<Node>::iterator Graph::product_read_once(ValueId id) {
+int Graph::readers_of(ValueId id) const {
   int readers = 0;
   for (const Node& node : nodes) {
     for (const Input& in : node.inputs) readers += in.value == id ? 1 : 0;
   }
+  return readers;
+}
+
+/// The plain matrix product that gives `id`, if just one node reads it; otherwise nodes.end().
+std::vector<Node>::iterator Graph::product_read_once(ValueId id) {
+  const int readers = readers_of(id);
   return std::find_if(nodes.begin(), nodes.end(), [&](const Node& node) {
     return readers == 1 && node.output == id && node.inputs.size() == 1 &&
            std::holds_alternative<LinearOp>(node.op);
@@ -121,13 +126,23 @@ void Graph::plan_accumulation() {
   }
 }
 
-/// ReLU's result has the sign of its argument, which is all that its derivative reads.
-void Graph::run_relu_in_place() {
+/// ReLU's result has the sign of its argument, which is all that its derivative reads. So it runs
+/// in place, and within the products if it lies between two.
+void Graph::fuse_relu() {
   for (Node& node : nodes) {
     const auto* op = std::get_if<ActivationOp>(&node.op);
     if (op == nullptr || op->kind != Nonlinearity::relu || node.output == output) continue;
     const ValueId argument = node.inputs[0].value;
-    if (product_read_once(argument) == nodes.end()) continue;
+    const auto product = product_read_once(argument);
+    if (product == nodes.end()) continue;
+    const auto next = std::find_if(nodes.begin(), nodes.end(), [&](const Node& reader) {
+      return std::holds_alternative<LinearOp>(reader.op) && reader.inputs[0].value == node.output;
+    });
+    if (next != nodes.end() && readers_of(node.output) == 1) {
+      std::get<LinearOp>(product->op).rectifies = true;
+      std::get<LinearOp>(next->op).follows_relu = true;
+      node.inputs.clear();
+    }
     const ValueId result = std::exchange(node.output, argument);
     values[result].rows = 0;
     const auto redirect = [&](ValueId& id) { id = id == result ? argument : id; };
@@ -139,6 +154,7 @@ void Graph::run_relu_in_place() {
       }
     }
   }
+  std::erase_if(nodes, [](const Node& node) { return node.inputs.empty(); });
 }
 
 void Graph::finish(ValueId result) {
@@ -146,7 +162,7 @@ void Graph::finish(ValueId result) {
   output = kept(result);
   fuse_additions();
   plan_accumulation();
-  run_relu_in_place();
+  fuse_relu();
   for (const Module& each : modules) values[each.output].cotangent_read_later = true;
 }
 

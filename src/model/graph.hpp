@@ -90,6 +90,9 @@ struct Module {
 struct LinearOp {
   int module = 0;
   double residual_scale = 1;
+  /// Between two products, the first applies a ReLU, and the second its derivative.
+  bool rectifies = false;
+  bool follows_relu = false;
 };
 /// value · l^layer_number_power, in layer l from 1.
 struct Factor {
@@ -182,10 +185,11 @@ struct Graph {
   ValueId kept(ValueId id);
   ValueId add_node(const Op& op, const std::vector<ValueId>& inputs, Index rows = 0);
   int add_module(Module description, ValueId x);
+  [[nodiscard]] int readers_of(ValueId id) const;
   std::vector<Node>::iterator product_read_once(ValueId id);
   void fuse_additions();
   void plan_accumulation();
-  void run_relu_in_place();
+  void fuse_relu();
 };
 
 }  // namespace deepnorm

@@ -44,24 +44,34 @@ struct Tangents : Operands {
 // y = s·(W·x₀ + b) + r·x₁
 
 void forward_op(const LinearOp& op, const Frame& f, const Operands& x) {
-  f.multiply(x.out(), op.module, {.b = x[0], .addend = x[1], .addend_scale = op.residual_scale},
+  const Matrix y = x.out();
+  f.multiply(y, op.module,
+             {.b = x[0],
+              .addend = x[1],
+              .addend_scale = op.residual_scale,
+              .gate = op.rectifies ? y : Matrix{}},
              true);
 }
 
-void backward_op(const LinearOp& op, const Frame& f, const Operands& /*x*/, const Cotangents& d) {
+void backward_op(const LinearOp& op, const Frame& f, const Operands& x, const Cotangents& d) {
   if (d.wants(1)) f.backend.combine(d[1], op.residual_scale, d.out(), 1, d.so_far(1));
   if (d.wants(0))
-    f.multiply(d[0], op.module, {.b = d.out(), .transpose_a = true, .addend = d.so_far(0)});
+    f.multiply(d[0], op.module,
+               {.b = d.out(),
+                .transpose_a = true,
+                .addend = d.so_far(0),
+                .gate = op.follows_relu ? x[0] : Matrix{}});
 }
 
-void tangent_op(const LinearOp& op, const Frame& f, const Operands& /*x*/, const Tangents& t) {
+void tangent_op(const LinearOp& op, const Frame& f, const Operands& x, const Tangents& t) {
   const Matrix ty = t.out();
   const bool is_moved = t.step.moves(f.module(op.module), Part::weight);
   if (is_moved) t.step.apply_matrix_change(ty, f, op.module);
   f.multiply(ty, op.module,
              {.b = t[0],
               .bias = t.step.vector_change(f, op.module, Part::bias),
-              .addend = is_moved ? ty : Matrix{}});
+              .addend = is_moved ? ty : Matrix{},
+              .gate = op.rectifies ? x.out() : Matrix{}});
   if (!t[1].absent()) f.backend.combine(ty, op.residual_scale, t[1], 1, ty);
 }
 

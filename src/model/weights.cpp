@@ -103,6 +103,8 @@ void TiledWeights::multiply(Backend& backend, const Block& block, int module, co
     kernels.draw_normal(tile.values, stream, deviation);
     const auto strip_of = [&](const Matrix& y) { return back ? tile.inputs(y) : tile.outputs(y); };
     const bool has_bias = is_first && !product.bias.absent();
+    const bool is_last = back ? tile.row + tile.values.rows == own.rows
+                              : tile.column + tile.values.columns == own.columns;
     kernels.multiply(
         strip_of(out),
         {.a = tile.values,
@@ -111,7 +113,8 @@ void TiledWeights::multiply(Backend& backend, const Block& block, int module, co
          .scale = product.scale,
          .bias = has_bias ? product.bias.block(0, tile.row, 1, tile.values.rows) : Matrix{},
          .addend = strip_of(is_first ? product.addend : out),
-         .addend_scale = is_first ? product.addend_scale : 1});
+         .addend_scale = is_first ? product.addend_scale : 1,
+         .gate = is_last ? strip_of(product.gate) : Matrix{}});
   });
 }
 

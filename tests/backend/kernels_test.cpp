@@ -32,6 +32,26 @@ TEST_CASE("and so do kernels that a pool shares") {
   pool.close();
 }
 
+TEST_CASE("the exponential keeps its relative accuracy down to the smallest floats") {
+  constexpr Index count = 1000;
+  std::vector<double> x(count);
+  for (Index i = 0; i < count; ++i) x[i] = static_cast<float>(-0.0797 * static_cast<double>(i + 1));
+  ThreadPool alone;
+  for (const SimdTarget& target : simd_targets()) {
+    CAPTURE(target.name);
+    const auto backend = target.make(alone);
+    const Memory memory = backend->allocate(count);
+    const Matrix row{memory.get(), 0, 1, count, count};
+    backend->upload(row, x.data());
+    backend->activate(row, row, Nonlinearity::silu);
+    const std::vector<double> y = values_of(*backend, row);
+    double worst = 0;
+    for (Index i = 0; i < count; ++i)
+      worst = std::max(worst, std::abs(y[i] * (1 + std::exp(-x[i])) / x[i] - 1));
+    CHECK(worst < 4 * backend->epsilon());
+  }
+}
+
 TEST_CASE("Philox gives Random123's known answers") {
   const auto words = [](philox::Words counter, std::uint64_t key) {
     const philox::Words out = philox::generate(counter, key);
@@ -91,6 +111,8 @@ TEST_CASE("a value that is not finite surfaces") {
       backend->activate(square(3), square(0), kind);
       CHECK(std::isnan(first_of(3)));
     }
+    backend->multiply(square(3), {.a = square(1), .b = square(0), .gate = square(3)});
+    CHECK(std::isnan(first_of(3)));
     backend->attend(square(3), {{square(1), square(0), square(1)}, square(4), 1, 2, false});
     CHECK(std::isnan(first_of(3)));
     backend->cross_entropy(square(3).block(0, 0, 1, 1), square(4), square(0), square(1), 1);

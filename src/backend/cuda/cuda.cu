@@ -94,6 +94,7 @@ class CudaBackend final : public Backend {
                       p.a.trial_stride, &keep, out.data<float>(0), size(out.stride),
                       out.trial_stride, size(out.trials)),
         "multiply");
+    if (!p.gate.absent()) activate_derivative(out, out, p.gate, Nonlinearity::relu);
   }
 
   void combine(const Matrix& out, double a, const Matrix& x, double b, const Matrix& y) override {

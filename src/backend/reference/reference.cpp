@@ -44,6 +44,7 @@ class ReferenceBackend final : public HostBackend<Real> {
       if (!p.bias.absent()) result.colwise() += at(p.bias, t).row(0).transpose();
       store(out, t, real(p.scale) * result, p.addend, p.addend_scale);
     }
+    if (!p.gate.absent()) activate_derivative(out, out, p.gate, Nonlinearity::relu);
   }
 
   void combine(const Matrix& out, double a, const Matrix& x, double b, const Matrix& y) override {

@@ -20,6 +20,10 @@ HWY_INLINE void for_each_group(Range columns, const Visit& visit) {
   for (; columns.size() >= group * lanes; columns.begin += group * lanes) {
     visit(std::integral_constant<int, group>{}, WholeVector{columns.begin});
   }
+  if (columns.size() >= 2 * lanes) {
+    visit(std::integral_constant<int, 2>{}, WholeVector{columns.begin});
+    columns.begin += 2 * lanes;
+  }
   for_each_vector(columns, [&](auto at) HWY_ATTR { visit(std::integral_constant<int, 1>{}, at); });
 }
 

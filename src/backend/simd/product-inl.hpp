@@ -25,6 +25,7 @@ struct TileProduct {
   const float* bias = nullptr;
   Tile addend{};
   float addend_scale = 1;
+  Tile gate{};
   PrefetchQueue* prefetches = nullptr;
   /// The sums start from the result, and not from 0.
   bool resumes = false;
@@ -46,6 +47,10 @@ constexpr int panel_vectors = HWY_TARGET == HWY_AVX3 || HWY_ARCH_ARM ? 4 : 2;
 constexpr Index block_depth = 128;
 constexpr Index block_columns = 64;
 
+HWY_INLINE Vector where_positive(Vector gate, Vector v) {
+  return hn::IfThenElse(hn::Gt(gate, zeros()), v, poison(v));
+}
+
 /// Sums Rows × Vectors of the result in registers. The left factor is only ever broadcast, so
 /// weights need no packing in either direction.
 template <int Rows, int Vectors, class Access>
@@ -58,30 +63,36 @@ HWY_INLINE void multiply_in_registers(const Tile& out, const TileProduct& p, Ind
   const Index soon_step = soon == nullptr ? 0 : pace;
   if (soon == nullptr) soon = p.a;
   Vector sums[Rows][Vectors];
-  // Each step takes all sums, so that the tests are not repeated for each.
-  const auto for_each_sum = [&](const auto& visit) HWY_ATTR __attribute__((always_inline)) {
+  // Each step takes all sums, so that the tests are not repeated for each. `line` moves down to
+  // each sum's row. It is a copy, since a vector store may alias anything that a reference reaches.
+  const auto for_each_sum = [&](Tile line, const auto& visit) HWY_ATTR
+      __attribute__((always_inline)) {
+    line.data = line.at(row, first.column);
 #pragma GCC unroll 8
     for (int r = 0; r < Rows; ++r) {
 #pragma GCC unroll 4
       for (int v = 0; v < Vectors; ++v) {
         Access access = first;
-        access.column += v * lanes;
-        visit(sums[r][v], access, row + r);
+        access.column = v * lanes;
+        visit(sums[r][v], access, line, r);
       }
+      line.data += line.stride;
     }
   };
   if (p.resumes) {
-    for_each_sum([&out](Vector& sum, Access at, Index r) HWY_ATTR { sum = at.load(out, r); });
+    for_each_sum(out, [](Vector& sum, Access at, const Tile& line, int)
+                          HWY_ATTR { sum = at.load(line, 0); });
   } else {
-    for_each_sum([](Vector& sum, Access, Index) HWY_ATTR { sum = zeros(); });
+    for_each_sum(out, [](Vector& sum, Access, const Tile&, int) HWY_ATTR { sum = zeros(); });
   }
   const Index a_row = p.a_row;
   const Index a_depth = p.a_depth;
   const Index b_stride = p.b.stride;
   const float* a = p.a + row * a_row;
   const float* b = p.b.at(0, first.column);
-#pragma GCC unroll 2
-  for (Index k = p.depth; k > 0; --k, a += a_depth, b += b_stride, soon += soon_step) {
+  assert(p.depth > 0);
+  Index k = p.depth;
+  do {
     for (Index i = 0; i < pace; i += line_floats) __builtin_prefetch(soon + i, 0, 2);
     Vector right[Vectors];
 #pragma GCC unroll 4
@@ -92,40 +103,31 @@ HWY_INLINE void multiply_in_registers(const Tile& out, const TileProduct& p, Ind
 #pragma GCC unroll 4
       for (int v = 0; v < Vectors; ++v) sums[r][v] = hn::MulAdd(left, right[v], sums[r][v]);
     }
-  }
-  if (const float* bias = p.bias)
-    for_each_sum([=](Vector& sum, Access, Index r)
-                     HWY_ATTR { sum = hn::Add(sum, splat(bias[r])); });
+    a += a_depth;
+    b += b_stride;
+    soon += soon_step;
+  } while (--k > 0);
+  if (p.bias != nullptr)
+    for_each_sum(out, [bias = p.bias + row](Vector& sum, Access, const Tile&, int r)
+                          HWY_ATTR { sum = hn::Add(sum, splat(bias[r])); });
   if (p.scale != 1) {
-    for_each_sum([scale = splat(p.scale)](Vector& sum, Access, Index)
-                     HWY_ATTR { sum = hn::Mul(sum, scale); });
+    for_each_sum(out, [scale = splat(p.scale)](Vector& sum, Access, const Tile&, int)
+                          HWY_ATTR { sum = hn::Mul(sum, scale); });
   }
   if (p.addend) {
-    for_each_sum([&p, scale = splat(p.addend_scale)](Vector& sum, Access at, Index r)
-                     HWY_ATTR { sum = hn::MulAdd(at.load(p.addend, r), scale, sum); });
+    for_each_sum(p.addend,
+                 [scale = splat(p.addend_scale)](Vector& sum, Access at, const Tile& line, int)
+                     HWY_ATTR { sum = hn::MulAdd(at.load(line, 0), scale, sum); });
   }
-  // A copy, since a vector store may alias anything that a reference reaches.
-  for_each_sum([result = out](Vector& sum, Access at, Index r)
-                   HWY_ATTR { at.store(result, r, sum); });
-}
-
-template <int Rows>
-HWY_NOINLINE void multiply_rows(const Tile& out, const TileProduct& p, Index row) {
-  Index column = 0;
-  if constexpr (Rows <= 6) {
-    for (; column + panel_vectors * lanes <= out.columns; column += panel_vectors * lanes) {
-      multiply_in_registers<Rows, panel_vectors>(out, p, row, WholeVector{column});
-    }
+  if (p.gate.data == out.data) {
+    for_each_sum(out, [](Vector& sum, Access, const Tile&, int)
+                          HWY_ATTR { sum = where_positive(sum, sum); });
+  } else if (p.gate) {
+    for_each_sum(p.gate, [](Vector& sum, Access at, const Tile& line, int)
+                             HWY_ATTR { sum = where_positive(at.load(line, 0), sum); });
   }
-  if constexpr (panel_vectors > 2) {
-    if (column + 2 * lanes <= out.columns) {
-      multiply_in_registers<Rows, 2>(out, p, row, WholeVector{column});
-      column += 2 * lanes;
-    }
-  }
-  for_each_vector({column, out.columns}, [&](auto access) HWY_ATTR {
-    multiply_in_registers<Rows, 1>(out, p, row, access);
-  });
+  for_each_sum(
+      out, [](Vector& sum, Access at, const Tile& line, int) HWY_ATTR { at.store(line, 0, sum); });
 }
 
 /// Asks for the left factor's rows before they are needed. The hardware does not foresee short
@@ -140,20 +142,41 @@ HWY_INLINE void prefetch_rows(const TileProduct& p, Index row) {
   }
 }
 
+/// The `rows`, of which there are a multiple of Rows, in panels from `first` to the column `end`.
+template <int Rows, int Vectors, class Access>
+HWY_NOINLINE void multiply_panels(const Tile& out, const TileProduct& p, Range rows, Access first,
+                                  Index end) {
+  constexpr Index rows_ahead = 18;
+  const bool is_large =
+      Rows == 6 && (out.rows > block_depth || std::max(p.a_row, p.a_depth) > block_depth);
+  for (Index row = rows.begin; row < rows.end; row += Rows) {
+    if (is_large && row + rows_ahead + 6 <= out.rows) prefetch_rows(p, row + rows_ahead);
+    for (Access at = first; at.column < end; at.column += Vectors * lanes)
+      multiply_in_registers<Rows, Vectors>(out, p, row, at);
+  }
+}
+
+/// All rows of those panels, Rows at a time as far as that goes.
+template <int Rows, int Vectors, class Access>
+HWY_INLINE void multiply_rows(const Tile& out, const TileProduct& p, Access first, Index end) {
+  if (first.column >= end) return;
+  Index tall = out.rows / Rows * Rows;
+  // Eight rows are better split as four and four, since two leave the multipliers waiting.
+  if (Rows == 6 && tall > 0 && tall + 2 == out.rows) tall -= Rows;
+  const Index fours = tall + (out.rows - tall) / 4 * 4;
+  if (tall > 0) multiply_panels<Rows, Vectors>(out, p, {0, tall}, first, end);
+  if (fours > tall) multiply_panels<4, Vectors>(out, p, {tall, fours}, first, end);
+  if (out.rows > fours) multiply_panels<1, Vectors>(out, p, {fours, out.rows}, first, end);
+}
+
 /// One block. `p.b` is not transposed, and can be read in whole vectors.
 inline void multiply_block(const Tile& out, const TileProduct& p) {
-  constexpr Index rows_ahead = 18;
-  const bool is_large = out.rows > block_depth || std::max(p.a_row, p.a_depth) > block_depth;
-  Index row = 0;
-  for (; out.columns < panel_vectors * lanes && row + 8 <= out.rows; row += 8)
-    multiply_rows<8>(out, p, row);
-  // Eight rows are better split as four and four, since two leave the multipliers waiting.
-  for (; row + 6 <= out.rows && row + 8 != out.rows; row += 6) {
-    if (is_large && row + rows_ahead + 6 <= out.rows) prefetch_rows(p, row + rows_ahead);
-    multiply_rows<6>(out, p, row);
-  }
-  for (; row + 4 <= out.rows; row += 4) multiply_rows<4>(out, p, row);
-  for (; row < out.rows; ++row) multiply_rows<1>(out, p, row);
+  const auto whole = [&](Index vectors) { return out.columns - out.columns % (vectors * lanes); };
+  multiply_rows<6, panel_vectors>(out, p, WholeVector{0}, whole(panel_vectors));
+  if constexpr (panel_vectors > 2)
+    multiply_rows<8, 2>(out, p, WholeVector{whole(panel_vectors)}, whole(2));
+  multiply_rows<8, 1>(out, p, WholeVector{whole(2)}, whole(1));
+  multiply_rows<8, 1>(out, p, PartVector{whole(1), out.columns - whole(1)}, out.columns);
 }
 
 /// By value, so that the compiler knows that no store changes the tiles.
@@ -240,6 +263,7 @@ inline void multiply(const Tile& out, const TileProduct& p, Range rows, Range co
       block.a = p.a + rows.begin * p.a_row + k * p.a_depth;
       block.depth = std::min(block_depth, p.depth - k);
       block.b = right_block(p, {k, k + block.depth}, strip, buffer);
+      block.gate = k + block_depth < p.depth ? Tile{} : p.gate.part(rows, strip);
       multiply_block(result, block);
       block.bias = nullptr;
       block.addend = result;

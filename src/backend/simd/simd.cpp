@@ -60,13 +60,15 @@ class SimdBackend final : public HostBackend<float> {
     assert(p.fits(out));
     const bool is_gram = p.transpose_a && !p.transpose_b && p.a.memory == p.b.memory &&
                          p.a.offset == p.b.offset && p.a.stride == p.b.stride &&
-                         out.rows == out.columns && p.bias.absent() && p.addend.absent();
+                         out.rows == out.columns && p.bias.absent() && p.addend.absent() &&
+                         p.gate.absent();
     for (Index t = 0; t < out.trials; ++t) {
       TileProduct tiles = product_of({p.a, t}, p.transpose_a, {p.b, t}, p.transpose_b);
       tiles.scale = narrow(p.scale);
       tiles.bias = Tile(p.bias, t).data;
       tiles.addend = {p.addend, t};
       tiles.addend_scale = narrow(p.addend_scale);
+      tiles.gate = {p.gate, t};
       share_area(pool_, out.rows, out.columns, out.rows * out.columns * tiles.depth / (2 * lanes),
                  [&, t](Range rows, Range columns) HWY_ATTR {
                    TileProduct own = tiles;
@@ -95,23 +97,36 @@ class SimdBackend final : public HostBackend<float> {
     }
   }
 
-  void sum_slices(const Matrix& out, double scale, const Slices& x, const Slices& y,
-                  Index first_row, bool adds) override {
+  HWY_FLATTEN void sum_slices(const Matrix& out, double scale, const Slices& x, const Slices& y,
+                              Index first_row, bool adds) override {
+    const float factor = narrow(scale);
     for (Index t = 0; t < out.trials; ++t) {
-      float* sums = out.data<float>(t);
-      for (Index top = 0; top < out.columns; top += line_floats) {
-        const Range rows{top, std::min(top + line_floats, out.columns)};
-        Vector partial[line_floats];
-        for (Vector& sum : partial) sum = zeros();
+      const auto sum = [&](auto count, Index top) HWY_ATTR {
+        constexpr int rows = count();
+        Vector partial[rows];
+        const auto for_each_row = [&](const auto& visit) HWY_ATTR {
+#pragma GCC unroll 4
+          for (int r = 0; r < rows; ++r) visit(partial[r], first_row + top + r);
+        };
+        for_each_row([](Vector& own, Index) HWY_ATTR { own = zeros(); });
         for (std::size_t i = 0; i < x.size(); ++i) {
           const Tile first(x[i], t);
           const Tile second = y.empty() ? Tile{} : Tile(y[i], t);
-          for (Index row = rows.begin; row < rows.end; ++row)
-            partial[row - top] = row_products(first, second, first_row + row, partial[row - top]);
+          for_each_vector({0, first.columns}, [&](auto at) HWY_ATTR {
+            for_each_row([&](Vector& own, Index row) HWY_ATTR {
+              own = second ? hn::MulAdd(at.load(first, row), at.load(second, row), own)
+                           : hn::Add(at.load(first, row), own);
+            });
+          });
         }
-        for (Index row = rows.begin; row < rows.end; ++row)
-          sums[row] = narrow(scale) * lane_sum(partial[row - top]) + (adds ? sums[row] : 0);
-      }
+        for_each_row([&, sums = out.data<float>(t)](Vector& own, Index row) HWY_ATTR {
+          float& total = sums[row - first_row];
+          total = factor * lane_sum(own) + (adds ? total : 0);
+        });
+      };
+      Index top = 0;
+      for (; top + 4 <= out.columns; top += 4) sum(std::integral_constant<int, 4>{}, top);
+      for (; top < out.columns; ++top) sum(std::integral_constant<int, 1>{}, top);
     }
   }
 
