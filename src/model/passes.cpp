@@ -2,16 +2,16 @@
 
 namespace deepnorm {
 
-Passes::Passes(Arena& arena, const Network& network, Tape tape, Index recent_blocks)
+Passes::Passes(Arena& arena, const Network& network, Tape tape, int threads)
     : network_(network),
       tape_(tape),
       recomputes_(tape == Tape::slots),
-      values_(arena, network, recomputes_ ? Keep::nothing : Keep::values),
+      values_(arena, network, recomputes_ ? Keep::nothing : Keep::values, threads),
       cotangents_(arena, network,
                   tape == Tape::everything ? Keep::cotangents
                   : tape == Tape::recent   ? Keep::recent_cotangents
                                            : Keep::nothing,
-                  recent_blocks),
+                  threads),
       slots_(arena.take(recomputes_ ? network.blocks() * network.dimensions().shape.width : 0,
                         network.dimensions().tokens())) {}
 

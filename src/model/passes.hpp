@@ -25,7 +25,7 @@ class Passes {
  public:
   using Visit = std::function<void(const Frame&)>;
 
-  Passes(Arena& arena, const Network& network, Tape tape, Index recent_blocks = 0);
+  Passes(Arena& arena, const Network& network, Tape tape, int threads = 1);
 
   [[nodiscard]] const Store& values() const { return values_; }
   [[nodiscard]] const Store& cotangents() const { return cotangents_; }

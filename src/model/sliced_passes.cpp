@@ -10,8 +10,6 @@ SlicedPasses::SlicedPasses(Arena& arena, const Network& network, Tape tape, Inde
                            int threads)
     : network_(network), window_(tape == Tape::recent ? window_blocks : 1), threads_(threads) {
   assert(threads == 1 || tape == Tape::recent);
-  // A window also writes to the block below it, so each thread has room for two.
-  const Index recent = 2 * window_ * threads;
   const Dimensions& d = network.dimensions();
   const auto activation = [&] { return arena.take(d.shape.width, d.tokens()); };
   for (const Side side : network.sides()) {
@@ -26,7 +24,7 @@ SlicedPasses::SlicedPasses(Arena& arena, const Network& network, Tape tape, Inde
   for (Index slice = 0; slice < slices; ++slice) {
     const Index first = units * slice / slices * unit;
     const Index end = std::min(d.batch, units * (slice + 1) / slices * unit);
-    slices_.emplace_back(arena, network.with_batch(end - first), tape, recent,
+    slices_.emplace_back(arena, network.with_batch(end - first), tape, threads,
                          first * d.sequence_length);
   }
 }
@@ -138,6 +136,8 @@ void SlicedPasses::backward(Backend& backend, Weights& weights, const Update& up
     if (turn.stage == 0) updated(turn) = 0;
     const Index shares = turn.stage + 1 - (threads_ - updating);
     while (updated(turn) < (turn.end - turn.begin) * shares / updating) update_one(turn);
+    if (turn.stage > 0 && turn.stage + 1 == threads_)
+      prefetch_visit(turn.backend, weights, 0, turn.begin - window_ * (threads_ - 1) - 1, true);
   };
   pipeline(backend, true, pause, work, update_one);
   for (const Slice& slice : slices_) {

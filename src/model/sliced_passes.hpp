@@ -40,10 +40,8 @@ class SlicedPasses {
 
  private:
   struct Slice {
-    Slice(Arena& arena, Network own, Tape tape, Index recent_blocks, Index first)
-        : network(std::move(own)),
-          passes(arena, network, tape, recent_blocks),
-          first_token(first) {}
+    Slice(Arena& arena, Network own, Tape tape, int threads, Index first)
+        : network(std::move(own)), passes(arena, network, tape, threads), first_token(first) {}
 
     [[nodiscard]] Matrix part_of(const Matrix& whole) const {
       return whole.block(0, first_token, whole.rows, network.dimensions().tokens());

@@ -4,23 +4,24 @@
 
 namespace deepnorm {
 
-Store::Store(Arena& arena, const Network& network, Keep keep, Index recent)
+Store::Store(Arena& arena, const Network& network, Keep keep, int threads)
     : network_(network),
       keep_(keep),
-      recent_(std::min(recent, network.blocks())),
+      threads_(threads),
+      // A window also writes to the block below it, so each thread has room for two.
+      recent_(std::min(2 * window_blocks * threads, network.blocks())),
       kept_rows_(network, [this](const Graph& graph) { return places_in(graph).kept_rows; }) {
   const Index width = network.dimensions().shape.width;
   const Index tokens = network.dimensions().tokens();
-  Index passing_rows = 0;
   for (const BlockKind& kind : network.kinds()) {
     places_.push_back(places_in(kind.graph));
-    passing_rows = std::max(passing_rows, places_.back().passing_rows);
+    passing_rows_ = std::max(passing_rows_, places_.back().passing_rows);
   }
   const double rows = keep == Keep::recent_cotangents
                           ? static_cast<double>(recent_ * kept_rows_.largest())
                           : kept_rows_.total();
   kept_ = arena.reserve(rows * static_cast<double>(tokens));
-  passing_ = arena.take(passing_rows, tokens);
+  passing_ = arena.take(threads * passing_rows_, tokens);
   for (Matrix& relay : relay_) relay = arena.take(width, tokens);
   for (const Side side : network.sides()) {
     inputs_[side] = arena.take(width, tokens);
@@ -63,7 +64,8 @@ Matrix Store::at(const Block& block, ValueId id) const {
   const Index tokens = network_.dimensions().tokens();
   if (place.kept) return kept_.view((first_kept_row(block) + place.row) * tokens, rows, tokens);
   if (id == block.graph().output) return relay_[block.position % 2];
-  return passing_.view(place.row * tokens, rows, tokens);
+  const Index owner = threads_ == 1 ? 0 : block.number / window_blocks % threads_;
+  return passing_.view((owner * passing_rows_ + place.row) * tokens, rows, tokens);
 }
 
 }  // namespace deepnorm

@@ -11,15 +11,16 @@ namespace deepnorm {
 /// What a Store holds for every block at once. The rest shares one block's buffer.
 enum class Keep { nothing, values, cotangents, recent_cotangents };
 /// The blocks that a thread takes at a time: enough that threads seldom meet, few enough for the
-/// cache.
-inline constexpr Index window_blocks = 16;
+/// cache, and whole layers of two or three sublayers, so that windows take equally long.
+inline constexpr Index window_blocks = 12;
 
 /// One matrix for each value of each block: the values themselves, their cotangents, or their
 /// tangents. A block's input is the same memory as the output of the block below.
 class Store {
  public:
-  /// With Keep::recent_cotangents, blocks that are `recent` apart share their memory.
-  Store(Arena& arena, const Network& network, Keep keep, Index recent = 0);
+  /// The `threads` take the windows in turn. Each has its own buffer for what is not kept, since
+  /// memory that another core last wrote is slower than any other.
+  Store(Arena& arena, const Network& network, Keep keep, int threads = 1);
 
   [[nodiscard]] Matrix at(const Block& block, ValueId id) const;
   /// All that is kept of a block, as one span.
@@ -47,12 +48,15 @@ class Store {
 
   const Network& network_;
   Keep keep_;
+  int threads_;
+  /// With Keep::recent_cotangents, blocks that are this far apart share their memory.
   Index recent_;
   Network::Layout kept_rows_;
   /// For each kind of block.
   std::vector<Places> places_;
   Matrix kept_;
   Matrix passing_;
+  Index passing_rows_ = 0;
   /// Outputs that are not kept take turns in these.
   std::array<Matrix, 2> relay_;
   PerSide<Matrix> inputs_;
