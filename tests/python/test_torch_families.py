@@ -44,6 +44,11 @@ ROLES = {
 }
 
 
+def require_importable(family):
+    if family.startswith(("deberta", "gpt_bigcode")) and not hasattr(torch.jit, "script"):
+        pytest.skip("transformers imports it with torch.jit.script, which this torch lacks")
+
+
 def output_of(model, example):
     with torch.no_grad():
         return model.eval()(**example)[0]
@@ -51,6 +56,7 @@ def output_of(model, example):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_whole_job(family):
+    require_importable(family)
     per_layer, sites = FAMILIES[family]
     model, example = tiny(family, 3, **({"layerdrop": 0.0} if family == "wav2vec2" else {}))
     seen = dn.inspect(model, example)
@@ -120,6 +126,7 @@ def test_other_fused_layouts():
 
 @pytest.mark.parametrize("family", ["openai-gpt", "deberta"])
 def test_an_unscaled_value_slice(family):
+    require_importable(family)
     model, example = tiny(family, 4)
     constants = dn.apply(model, example)
     beta = (constants["encoder"] or constants["decoder"])["beta"]

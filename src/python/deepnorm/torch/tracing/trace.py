@@ -7,6 +7,7 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 
 from .._running import (
     Example,
@@ -57,12 +58,23 @@ def trace(
     model: nn.Module, example: Example, training: bool = False, gradients: bool = False
 ) -> Trace:
     try:
-        return _trace(model, example, training, gradients)
+        return _trace(model, example, training, gradients, saves_nothing=gradients)
     except NotImplementedError:  # On the CPU, flex_attention has no backward pass.
         return _trace(model, example, training, with_gradients=False)
+    except RuntimeError as error:
+        if "saved_tensors_hooks" not in str(error):
+            raise
+    # Selective checkpointing refuses the hooks in torch 2.16, and itself saves little.
+    return _trace(model, example, training, gradients)
 
 
-def _trace(model: nn.Module, example: Example, training: bool, with_gradients: bool) -> Trace:
+def _trace(
+    model: nn.Module,
+    example: Example,
+    training: bool,
+    with_gradients: bool,
+    saves_nothing: bool = False,
+) -> Trace:
     with model_kept(model), random_state_kept(0), ExitStack() as stack:
         args, kwargs = arguments(example)
         _set_mode(model, training, stack)
@@ -74,8 +86,9 @@ def _trace(model: nn.Module, example: Example, training: bool, with_gradients: b
         mha = torch.backends.mha
         stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
         mha.set_fastpath_enabled(False)
-        nothing_saved = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: Tensor())
-        with torch.set_grad_enabled(with_gradients), nothing_saved, recorder:
+        if saves_nothing:
+            stack.enter_context(saved_tensors_hooks(lambda _: None, lambda _: Tensor()))
+        with torch.set_grad_enabled(with_gradients), recorder:
             results = results_in(model(*args, **kwargs))
         return Trace(
             recorder.nodes,
