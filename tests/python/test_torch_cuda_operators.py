@@ -100,7 +100,7 @@ class Layer(nn.Module):
         self.gains = nn.ParameterList(torch.ones(64) for _ in range(2))
 
     def add(self, x, y, gain):
-        if self.kernel == "cpu":
+        if self.kernel == "cpu" or not hasattr(aten, "_fused_rms_norm"):  # torch 2.6 has none.
             return functional.rms_norm(x + y, [64], gain, 1e-6)
         y = torch.native_dropout(y, 0.0, True)[0] if self.training else y
         return aten._fused_rms_norm(x + y, [64], gain, 1e-6)[0]
