@@ -21,13 +21,13 @@ Matrix Passes::tape_of(const Block& block) const {
                      : values_.kept_of(block);
 }
 
-void Passes::prefetch(Backend& backend, const Weights& weights, Index number,
-                      bool with_cotangents) const {
-  if (number < 0 || number == network_.blocks()) return;
+void Passes::prefetch(Backend& backend, const Weights& weights, Index number, Fetch fetch) const {
+  if (number < 0 || number >= network_.blocks()) return;
   const Block block = network_.block(number);
-  backend.prefetch(weights.stored(block));
+  if (fetch >= Fetch::weights) backend.prefetch(weights.stored(block));
   backend.prefetch(tape_of(block));
-  if (with_cotangents && tape_ == Tape::everything) backend.prefetch(cotangents_.kept_of(block));
+  if (fetch == Fetch::cotangents && tape_ == Tape::everything)
+    backend.prefetch(cotangents_.kept_of(block));
 }
 
 void Passes::forward(const Frame& f) const {
@@ -50,7 +50,7 @@ void Passes::backward(const Frame& f) const {
 void Passes::forward(Backend& backend, Weights& weights, const Visit& visit) const {
   for (Index number = 0; number < network_.blocks(); ++number) {
     const Frame f = frame(backend, weights, network_.block(number));
-    prefetch(backend, weights, number + 1, false);
+    prefetch(backend, weights, number + 1, Fetch::weights);
     forward(f);
     visit(f);
   }
@@ -59,7 +59,7 @@ void Passes::forward(Backend& backend, Weights& weights, const Visit& visit) con
 void Passes::backward(Backend& backend, Weights& weights, const Visit& visit) const {
   for (Index number = network_.blocks() - 1; number >= 0; --number) {
     const Frame f = frame(backend, weights, network_.block(number));
-    prefetch(backend, weights, number - 1, true);
+    prefetch(backend, weights, number - 1, Fetch::cotangents);
     backward(f);
     visit(f);
   }
@@ -68,7 +68,7 @@ void Passes::backward(Backend& backend, Weights& weights, const Visit& visit) co
 void Passes::replay(Backend& backend, Weights& weights, const Visit& visit) const {
   for (Index number = 0; number < network_.blocks(); ++number) {
     const Frame f = frame(backend, weights, network_.block(number));
-    prefetch(backend, weights, number + 1, true);
+    prefetch(backend, weights, number + 1, Fetch::cotangents);
     if (recomputes_) {
       deepnorm::forward(f);
       copy(backend, f.cotangent(f.block.graph().output), tape_of(f.block));

@@ -43,12 +43,16 @@ class Passes {
   /// One block of forward() and of backward(), for a caller with its own order.
   void forward(const Frame& frame) const;
   void backward(const Frame& frame) const;
-  /// What they keep of a block, and so what a visit fetches from memory besides its weights.
-  [[nodiscard]] Matrix tape_of(const Block& block) const;
+
+  /// How much of a block to fetch. Each takes in those before it.
+  enum class Fetch { tape, weights, cotangents };
+  /// Tells the back end what the very next visit will touch, if that block exists. What is fetched
+  /// any earlier may have left the core's cache by its turn.
+  void prefetch(Backend& backend, const Weights& weights, Index number, Fetch fetch) const;
 
  private:
-  /// Tells the back end what the visit to a block, if there is one, will touch.
-  void prefetch(Backend& backend, const Weights& weights, Index number, bool with_cotangents) const;
+  /// What the passes keep of a block.
+  [[nodiscard]] Matrix tape_of(const Block& block) const;
 
   const Network& network_;
   Tape tape_;

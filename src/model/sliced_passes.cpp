@@ -58,14 +58,6 @@ void SlicedPasses::pipeline(Backend& backend, bool is_downward, const Pause& pau
   }
 }
 
-void SlicedPasses::prefetch_visit(Backend& backend, const Weights& weights, Index slice,
-                                  Index number, bool with_weights) const {
-  if (number < 0 || number >= network_.blocks()) return;
-  const Block block = network_.block(number);
-  if (with_weights) backend.prefetch(weights.stored(block));
-  backend.prefetch(slices_[slice].passes.tape_of(block));
-}
-
 void SlicedPasses::forward(Backend& backend, Weights& weights, const Visit& visit,
                            const Pause& pause) const {
   for (const Slice& slice : slices_) {
@@ -82,11 +74,13 @@ void SlicedPasses::forward(Backend& backend, Weights& weights, const Visit& visi
                                                       : slices;
       for (Index number = turn.begin; number < turn.end; ++number) {
         if (number + 1 < turn.end) {
-          prefetch_visit(turn.backend, weights, i, number + 1, true);
+          slices_[i].passes.prefetch(turn.backend, weights, number + 1, Fetch::weights);
         } else if (later < slices) {
-          prefetch_visit(turn.backend, weights, later, turn.begin, turn.begin < number);
+          slices_[later].passes.prefetch(turn.backend, weights, turn.begin,
+                                         turn.begin < number ? Fetch::weights : Fetch::tape);
         } else {
-          prefetch_visit(turn.backend, weights, 0, turn.begin + window_ * threads_, true);
+          slices_[0].passes.prefetch(turn.backend, weights, turn.begin + window_ * threads_,
+                                     Fetch::weights);
         }
         const Frame frame = slices_[i].frame(turn.backend, weights, number);
         slices_[i].passes.forward(frame);
@@ -126,9 +120,9 @@ void SlicedPasses::backward(Backend& backend, Weights& weights, const Update& up
     for (Index number = turn.end - 1; turn.stage < passing && number >= turn.begin; --number) {
       for (Index i = turn.stage; i < slices; i += passing) {
         if (i + passing < slices) {
-          prefetch_visit(turn.backend, weights, i + passing, number, false);
+          slices_[i + passing].passes.prefetch(turn.backend, weights, number, Fetch::tape);
         } else if (number > turn.begin || threads_ == 1) {
-          prefetch_visit(turn.backend, weights, turn.stage, number - 1, true);
+          slices_[turn.stage].passes.prefetch(turn.backend, weights, number - 1, Fetch::weights);
         }
         slices_[i].passes.backward(slices_[i].frame(turn.backend, weights, number));
       }
@@ -137,7 +131,8 @@ void SlicedPasses::backward(Backend& backend, Weights& weights, const Update& up
     const Index shares = turn.stage + 1 - (threads_ - updating);
     while (updated(turn) < (turn.end - turn.begin) * shares / updating) update_one(turn);
     if (turn.stage > 0 && turn.stage + 1 == threads_)
-      prefetch_visit(turn.backend, weights, 0, turn.begin - window_ * (threads_ - 1) - 1, true);
+      slices_[0].passes.prefetch(turn.backend, weights, turn.begin - window_ * (threads_ - 1) - 1,
+                                 Fetch::weights);
   };
   pipeline(backend, true, pause, work, update_one);
   for (const Slice& slice : slices_) {

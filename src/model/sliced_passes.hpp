@@ -39,6 +39,8 @@ class SlicedPasses {
   void prefetch(Backend& backend, const Block& block, const Module& module) const;
 
  private:
+  using Fetch = Passes::Fetch;
+
   struct Slice {
     Slice(Arena& arena, Network own, Tape tape, int threads, Index first)
         : network(std::move(own)), passes(arena, network, tape, threads), first_token(first) {}
@@ -55,11 +57,6 @@ class SlicedPasses {
     Passes passes;
     Index first_token;
   };
-
-  /// Tells the back end of a thread's very next visit, if that block exists. What is fetched any
-  /// earlier may have left the core's cache by its turn.
-  void prefetch_visit(Backend& backend, const Weights& weights, Index slice, Index number,
-                      bool with_weights) const;
 
   /// One of a window's `threads_` stages, and who does it.
   struct Turn {

@@ -2,10 +2,9 @@
 
 #include <algorithm>
 #include <numeric>
-
 #include <thread>
-#include "backend/backend.hpp"
 
+#include "backend/backend.hpp"
 #include "backend/denormals.hpp"
 #include "backend/reference/reference.hpp"
 #include "backend/simd/simd.hpp"

@@ -173,8 +173,8 @@ class SimdBackend final : public HostBackend<float> {
         float* sums = out.data<float>(t);
         const float factor = narrow(scale);
         for (Index row = rows.begin; row < rows.end; ++row)
-          sums[row] = factor * lane_sum(row_products(first, second, row, zeros())) +
-                      (more ? more.data[row] : 0);
+          sums[row] =
+              factor * lane_sum(row_products(first, second, row)) + (more ? more.data[row] : 0);
       });
     }
   }
@@ -192,7 +192,7 @@ class SimdBackend final : public HostBackend<float> {
           Vector sum = zeros();
           const Index end = x.rows * (chunk + 1) / chunks;
           for (Index row = x.rows * chunk / chunks; row < end; ++row) {
-            sum = hn::Add(sum, row_products(first, second, row, zeros()));
+            sum = hn::Add(sum, row_products(first, second, row));
           }
           sums[chunk] = lane_sum(sum);
         }
@@ -333,8 +333,9 @@ class SimdBackend final : public HostBackend<float> {
   }
 
  private:
-  /// Adds to partial sums one row of x∘y, or of x if y is absent.
-  static HWY_INLINE Vector row_products(Tile x, Tile y, Index row, Vector sum) {
+  /// Partial sums of one row of x∘y, or of x if y is absent.
+  static HWY_INLINE Vector row_products(Tile x, Tile y, Index row) {
+    Vector sum = zeros();
     if (y) {
       for_each_vector({0, x.columns}, [&](auto at) HWY_ATTR {
         sum = hn::MulAdd(at.load(x, row), at.load(y, row), sum);

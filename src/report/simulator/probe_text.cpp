@@ -191,9 +191,8 @@ std::string coverage_text(const Simulation& s) {
   const char* of_own =
       "The rule own does not bound the first step, so its verdict is no sign that it will train "
       "badly. It relies on a warm-up, and a sweep on your own model judges it. In width it is "
-      "level "
-      "only on Xavier's values, as here, and not on a fixed 0.02. For a bounded first step, take "
-      "completep.";
+      "level only on Xavier's values, as here, and not on a fixed 0.02. For a bounded first step, "
+      "take completep.";
   return fmt::format("This covers only the first step of {}{}.\n", step_text(s),
                      is_papers ? ". For Adam: --optimizer adam --train all" : "") +
          (std::ranges::any_of(s.recipes, takes_own_rule) ? wrapped(of_own) : "") +

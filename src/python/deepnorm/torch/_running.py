@@ -46,7 +46,7 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 
 def plain_name(name: str) -> str:
-    for wrapper in WRAPPERS if "_mod" in name else ():
+    for wrapper in WRAPPERS if "_mod" in name else ():  # Each has it, and few names do.
         name = name.replace(wrapper, "")
     return name
 
@@ -104,9 +104,13 @@ def collectives_allowed() -> Iterator[None]:
         _HAS_ALL_RANKS.reset(token)
 
 
+def is_collective(op: Any) -> bool:
+    return "c10d" in getattr(op, "namespace", "")
+
+
 def refuse_collective(op: Any) -> None:
     """The other ranks may not be making this call, and it would wait for them for ever."""
-    if "c10d" in getattr(op, "namespace", "") and not _HAS_ALL_RANKS.get():
+    if is_collective(op) and not _HAS_ALL_RANKS.get():
         raise InputError(
             f"{op.__name__} talks to other ranks, and a check runs on one. Check the model and the "
             "optimizer before they are made parallel."
@@ -230,8 +234,8 @@ def _restored(model: nn.Module) -> Iterator[None]:
     finally:
         torch.set_autocast_cache_enabled(has_cache)
         for table, saved in tables:
-            if len(table) != len(saved) or (
-                saved and not all(map(operator.is_, table.values(), saved.values()))
+            if len(table) != len(saved) or not all(
+                map(operator.is_, table.values(), saved.values())
             ):
                 table.clear()
                 table.update(saved)

@@ -17,7 +17,7 @@ from ..._core import some_of
 from .._running import plain_name, tensors_in
 from ..planning.matching import kind_of
 from ..tracing.graph import Trace, attention_keys, attention_scale
-from ..tracing.operations import describe, traits_of
+from ..tracing.operations import by_name, describe, traits_of
 from .findings import Findings
 from .outputs import similarity
 from .rehearsal import Rehearsal, median, ratio
@@ -90,10 +90,11 @@ class Layer:
 
 def _kernel_operands(op: Any, args: Any, kwargs: Any) -> tuple[Tensor, Tensor, float] | None:
     """A fused attention's queries and keys as [sequence][head][token][channel], and their scale."""
-    name, names = (operation := describe(op)).name, operation.arguments
+    operation = describe(op)
+    name = operation.name
     if not any(word in f"{getattr(op, 'namespace', '')} {name}" for word in ("attention", "attn")):
         return None
-    given = dict(zip(names, args, strict=False)) | kwargs
+    given = by_name(operation, args, kwargs)
     if not (keys := attention_keys(given, Tensor)) or given[keys[0]].dim() not in (3, 4):
         return None
     query, key = (given[each] if given[each].dim() == 4 else given[each][None] for each in keys[:2])

@@ -11,11 +11,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..._core import InputError
-from .._running import (
-    refuse_collective,
-    tensors_in,
-)
-from .operations import Operation, describe
+from .._running import refuse_collective, tensors_in
+from .operations import Operation, by_name, describe
 
 
 class WeightKeeper(TorchDispatchMode):
@@ -51,12 +48,6 @@ class WeightKeeper(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self._guard(describe(op), args, kwargs or {})
         return op(*args, **(kwargs or {}))
-
-
-def by_name(operation: Operation, args: Any, kwargs: Any) -> dict[str, Any]:
-    names = operation.arguments or map(str, range(len(args)))
-    given = dict(zip(names, args))  # noqa: B905  (A keyword makes zip twice as slow.)
-    return given | kwargs if kwargs else given
 
 
 def storage_of(tensor: Tensor) -> int:

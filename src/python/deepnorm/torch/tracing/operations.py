@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
+from .._running import is_collective
+
 
 @dataclass(frozen=True, slots=True)
 class Traits:
@@ -89,6 +91,11 @@ def describe(op: Any) -> Operation:
         written = tuple(a.name for a in schema if a.alias_info and a.alias_info.is_write)
     else:  # A higher-order operation.
         arguments, written = ("query", "key", "value") if name == "flex_attention" else (), ()
-    is_collective = "c10d" in getattr(op, "namespace", "")
-    _DESCRIBED[id(op)] = Operation(op, name, traits_of(name), arguments, written, is_collective)
+    _DESCRIBED[id(op)] = Operation(op, name, traits_of(name), arguments, written, is_collective(op))
     return _DESCRIBED[id(op)]
+
+
+def by_name(operation: Operation, args: Any, kwargs: Any) -> dict[str, Any]:
+    names = operation.arguments or map(str, range(len(args)))
+    given = dict(zip(names, args))  # noqa: B905  (A keyword makes zip twice as slow.)
+    return given | kwargs if kwargs else given

@@ -10,12 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._running import (
-    named_parameters,
-    tensors_in,
-)
+from .._running import named_parameters, tensors_in
 from .graph import Node, attention_operands
-from .keeper import WeightKeeper, by_name, storage_of
+from .keeper import WeightKeeper, storage_of
 from .notes import (
     Held,
     chance_of,
@@ -27,7 +24,7 @@ from .notes import (
     passes,
     without_luck,
 )
-from .operations import Operation, Traits, describe, traits_of
+from .operations import Operation, Traits, by_name, describe, traits_of
 
 #: Larger tensors of indices are not kept, and a matrix that they split then has no known role.
 MOST_INDICES = 1 << 16
